@@ -1,0 +1,1 @@
+"""Devices, meshes, process groups and hubs. Importing this package loads nothing heavy."""
