@@ -1,0 +1,188 @@
+"""Turn a model id into a local folder: a path, a Hugging Face id (`hf://`) or a ModelScope id (`ms://`)."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+_DESCRIPTION_FILES = [
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.json",
+    "chat_template.jinja",
+]
+_SINGLE_WEIGHT_FILES = ["model.safetensors", "adapter_model.safetensors"]
+_SHARD_INDEX = "model.safetensors.index.json"
+_SUBFOLDERS = ["*/*"]
+_QUIET_SECONDS = 3
+
+
+class Location(NamedTuple):
+    """Where an id points. `name` is an absolute path or a repository id."""
+
+    source: Literal["local", "hf", "ms"]
+    name: str
+
+
+def locate(identifier: str | os.PathLike[str]) -> Location:
+    """Classify a model or dataset id without touching the network. A local path need not exist."""
+    text = os.fspath(identifier)
+    if not text.strip():
+        raise ValueError("The id is empty: give a local path or a hub id such as 'owner/name'.")
+    scheme, separator, name = text.partition("://")
+    if separator:
+        if scheme not in ("hf", "ms"):
+            raise ValueError(f"Unknown scheme in {text!r}: use hf://, ms:// or a local path.")
+        return Location("hf" if scheme == "hf" else "ms", name.strip("/"))
+    path = os.path.expanduser(text)
+    cannot_be_repository = text.startswith((".", "/", "~")) or text.endswith("/") or text.count("/") > 1
+    if os.path.exists(path) or cannot_be_repository or isinstance(identifier, os.PathLike):
+        return Location("local", os.path.abspath(path))
+    return Location("hf", text)
+
+
+def hub_name(model_id: str | os.PathLike[str]) -> str:
+    """The name under which transformers and PEFT find the model: its id without a scheme, or an absolute path."""
+    return locate(model_id).name
+
+
+def resolve_model(model_id: str | os.PathLike[str], *, weights: bool = True) -> Path:
+    """Return a folder with the model's config and tokenizer files and, with `weights`, its safetensors."""
+    source, name = locate(model_id)
+    if source == "local":
+        if not os.path.exists(name):
+            raise FileNotFoundError(f"The model folder {name} does not exist.")
+        if not os.path.isdir(name):
+            raise ValueError(f"{name} is a file: give the folder that holds the model.")
+        return Path(name)
+    fetch = _fetch_from_hugging_face if source == "hf" else _fetch_from_modelscope
+    with _download_lock(f"{source}/{name}"):
+        return _fetch_with_weights(fetch, name) if weights else fetch(name, _DESCRIPTION_FILES)
+
+
+def download_modelscope_dataset(name: str) -> Path:
+    """Return a folder with the files of a ModelScope dataset."""
+    with _download_lock(f"ms/datasets/{name}"):
+        return _modelscope_snapshot(name, repo_type="dataset")
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten a library's error so that it fits in a one-line message."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def _fetch_with_weights(fetch: Callable[[str, list[str]], Path], name: str) -> Path:
+    folder = fetch(name, [*_DESCRIPTION_FILES, *_SINGLE_WEIGHT_FILES, _SHARD_INDEX])
+    if any((folder / file).exists() for file in _SINGLE_WEIGHT_FILES):
+        return folder
+    if not (folder / _SHARD_INDEX).exists():
+        raise FileNotFoundError(f"{name} has no safetensors weights, or they are not cached and the hub is offline.")
+    shards = sorted(set(json.loads((folder / _SHARD_INDEX).read_bytes())["weight_map"].values()))
+    folder = fetch(name, shards)
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        raise FileNotFoundError(f"{name} lacks {missing[0]}, or it is not cached and the hub is offline.")
+    return folder
+
+
+def _download_lock(key: str) -> AbstractContextManager[Any]:
+    """Let one rank download while the others wait and then find the files cached."""
+    from filelock import FileLock
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, ".locks", "twinkle_mcore")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return nullcontext()  # Nothing can be downloaded into a read-only cache.
+    if not os.access(folder, os.W_OK):
+        return nullcontext()
+    return FileLock(folder / f"{hashlib.sha256(key.encode()).hexdigest()}.lock")
+
+
+def _fetch_from_hugging_face(name: str, patterns: list[str]) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    cached = _cached_snapshot(name)
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name,
+            allow_patterns=patterns,
+            ignore_patterns=_SUBFOLDERS,
+            tqdm_class=_bar_for_slow_downloads(),
+        )
+    except errors.GatedRepoError:
+        raise ValueError(
+            f"{name} is gated: accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise FileNotFoundError(
+            f"{name!r} is neither a local folder nor a Hugging Face model (for a private one, run `hf auth login`)."
+        ) from None
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        if cached is not None:
+            return cached  # It may lack optional files; the caller checks for the weights.
+        raise FileNotFoundError(
+            f"{name!r} is not a local folder, is not cached, and could not be fetched from Hugging Face: "
+            f"{first_line(error.__cause__ or error)}"
+        ) from None
+    return Path(folder)
+
+
+def _cached_snapshot(name: str) -> Path | None:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    for marker in ("config.json", "adapter_config.json", "tokenizer_config.json"):
+        try:
+            found = try_to_load_from_cache(name, marker)
+        except errors.HFValidationError:
+            return None
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def _bar_for_slow_downloads() -> Any:
+    """A progress bar class that draws nothing in its first seconds, so that cached and small files make no noise."""
+    from huggingface_hub.utils import tqdm
+
+    class DelayedBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": _QUIET_SECONDS})
+
+        def refresh(self, *args: Any, **options: Any) -> None:
+            if self.format_dict["elapsed"] >= _QUIET_SECONDS:
+                super().refresh(*args, **options)
+
+    return DelayedBar
+
+
+def _fetch_from_modelscope(name: str, patterns: list[str]) -> Path:
+    return _modelscope_snapshot(name, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS)
+
+
+def _modelscope_snapshot(name: str, **options: Any) -> Path:
+    try:
+        from modelscope import snapshot_download
+    except ImportError:
+        raise ValueError(f"ms://{name} needs the modelscope extra: pip install 'twinkle-mcore[modelscope]'.") from None
+    # ModelScope's exception classes differ between its releases and share no narrower base.
+    try:
+        return Path(snapshot_download(name, **options))
+    except Exception as error:
+        try:
+            return Path(snapshot_download(name, local_files_only=True, **options))
+        except Exception:
+            raise FileNotFoundError(f"Could not fetch {name!r} from ModelScope: {first_line(error)}") from None
