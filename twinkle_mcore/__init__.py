@@ -1,0 +1,8 @@
+"""Train Hugging Face models on Megatron-core. Importing this package does not import torch."""
+
+from twinkle_mcore.runtime.launcher import is_master
+from twinkle_mcore.runtime.log import get_logger
+from twinkle_mcore.runtime.mesh import DeviceMesh
+from twinkle_mcore.runtime.session import DeviceGroup, get_device_placement, initialize
+
+__all__ = ["DeviceGroup", "DeviceMesh", "get_device_placement", "get_logger", "initialize", "is_master"]

@@ -3,6 +3,8 @@
 import logging
 import os
 
+from twinkle_mcore.runtime.launcher import local_rank
+
 _FORMAT = logging.Formatter("[%(asctime)s %(levelname)s] %(message)s", "%H:%M:%S")
 
 
@@ -14,7 +16,7 @@ def get_logger(
 ) -> logging.Logger:
     """Return the package's logger. By default only the first rank of each node logs below ERROR."""
     logger = logging.getLogger("twinkle_mcore")
-    speaks = not only_local_master or int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))) == 0
+    speaks = not only_local_master or local_rank() == 0
     if not logger.handlers:
         _attach(logger, logging.StreamHandler())
         logger.propagate = False

@@ -1,0 +1,113 @@
+"""The process groups of a mesh."""
+
+import atexit
+import functools
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from twinkle_mcore.runtime import launcher, watchdog
+from twinkle_mcore.runtime.mesh import AXES, DeviceMesh
+from twinkle_mcore.runtime.session import default_timeout
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+type _Partition = tuple[tuple[int, ...], ...]
+
+
+def _backend_timeout() -> timedelta:
+    # Longer than the watchdog's, which can say who is stuck.
+    return timedelta(seconds=2 * default_timeout() + 60)
+
+
+def join_job(device: torch.device) -> None:
+    """Connect to the other ranks, once. A group that the user has already set up is kept."""
+    if not dist.is_initialized():
+        if launcher.world_size() == 1:
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        else:
+            launcher.export_rendezvous()
+            dist.init_process_group(
+                _BACKENDS[device.type],
+                rank=launcher.rank(),
+                world_size=launcher.world_size(),
+                timeout=_backend_timeout(),
+            )
+        atexit.register(_leave_job)
+    if (dist.get_rank(), dist.get_world_size()) != (launcher.rank(), launcher.world_size()):
+        raise ValueError("torch.distributed was set up by hand: also set the RANK and WORLD_SIZE variables to match.")
+    if launcher.world_size() > 1:
+        watchdog.start()
+
+
+def _leave_job() -> None:
+    watchdog.stop()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    _own_group.cache_clear()
+
+
+@functools.cache
+def _own_group(partition: _Partition, backend: str, purpose: str = "") -> dist.ProcessGroup | None:
+    """Create every group of the partition, as all ranks must, and return the one that holds this rank."""
+    group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], _backend_timeout(), backend)
+    return group
+
+
+def _group(ranks: np.ndarray, backend: str, purpose: str = "") -> dist.ProcessGroup:
+    group = _own_group(tuple(map(tuple, ranks.tolist())), backend, purpose)
+    assert group is not None
+    return group
+
+
+def host_world(purpose: str = "") -> dist.ProcessGroup:
+    """All ranks, for small messages between hosts. Another thread needs a `purpose`, and so a group, of its own."""
+    return _group(np.arange(launcher.world_size())[None], "gloo", purpose)
+
+
+class MeshGroups:
+    """This rank's group along each combination of axes that the engine reduces over."""
+
+    def __init__(self, mesh: DeviceMesh, device: torch.device) -> None:
+        join_job(device)
+        self.mesh, self.device = mesh, device
+        backend = _BACKENDS[device.type] if mesh.world_size > 1 else "gloo"
+
+        def along(*axes: str) -> dist.ProcessGroup:
+            return _group(self._rows(*axes), backend)
+
+        self.alone = along()
+        self.tp, self.cp, self.pp = along("tp"), along("cp"), along("pp")
+        self.tp_cp = along("cp", "tp")
+        self.data = along("dp", "fsdp")
+        self.data_cp = along("dp", "fsdp", "cp")
+        self.stage = along("dp", "fsdp", "cp", "tp")
+        self.world = along(*AXES)
+        self.fsdp, self.fsdp_replicas = along("fsdp"), along("dp", "cp")
+        ends = self._rows("pp")[:, sorted({0, mesh.pp_world_size - 1})]
+        self.first_and_last_stage = _own_group(tuple(map(tuple, ends.tolist())), backend, "")
+        self.host_data = _group(self._rows("dp", "fsdp"), "gloo")
+        self.host_pp = _group(self._rows("pp"), "gloo")
+        self.host_world = host_world()
+        self.saving = host_world("saving")
+
+    def _rows(self, *axes: str) -> np.ndarray:
+        """One row of ranks for each group that varies only along `axes`."""
+        inner = [AXES.index(axis) for axis in axes]
+        ranks = np.arange(self.mesh.world_size).reshape(self.mesh.shape)
+        size = int(np.prod([self.mesh.shape[index] for index in inner]))
+        return np.moveaxis(ranks, inner, list(range(-len(inner), 0))).reshape(-1, size)
+
+    def fsdp_mesh(self) -> "dist.device_mesh.DeviceMesh":
+        from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+
+        if self.fsdp_replicas.size() == 1:
+            return TorchMesh.from_group(self.fsdp, self.device.type, mesh_dim_names=("shard",))
+        ranks = next(row for row in self._rows("dp", "cp", "fsdp") if launcher.rank() in row)
+        return TorchMesh.from_group(
+            [self.fsdp_replicas, self.fsdp],
+            self.device.type,
+            mesh=torch.tensor(ranks).view(-1, self.fsdp.size()),
+            mesh_dim_names=("replicate", "shard"),
+        )

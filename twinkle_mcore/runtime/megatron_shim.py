@@ -1,0 +1,86 @@
+"""Import megatron-core quietly, and point its CUDA calls at another device where there is no CUDA.
+
+Only megatron-core's own modules see the stand-in for `torch`; the user's program keeps the real one.
+"""
+
+import contextlib
+import functools
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+
+
+def import_megatron() -> None:
+    load_from_bytes = torch.storage._load_from_bytes
+    extension_log = logging.getLogger("torch.utils.cpp_extension")
+    was_disabled, extension_log.disabled = extension_log.disabled, True
+    try:
+        with warnings.catch_warnings():
+            # It warns about every optional accelerator that is not installed.
+            warnings.simplefilter("ignore")
+            import megatron.core.distributed
+            import megatron.core.models.hybrid.hybrid_model
+            import megatron.core.optimizer.distrib_optimizer
+            import megatron.core.pipeline_parallel.schedules  # noqa: F401
+    finally:
+        extension_log.disabled = was_disabled
+        # Megatron's replacement breaks unpickling of tensors in the whole process.
+        torch.storage._load_from_bytes = load_from_bytes
+
+
+class _Overlay:
+    """A module with some of its names replaced."""
+
+    def __init__(self, base: ModuleType, **replacements: Any) -> None:
+        self.__dict__.update(replacements, _base=base)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._base, name)
+
+
+def _on_device(factory: Callable[..., torch.Tensor], target: torch.device) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+        return factory(*args, device=target if str(device).startswith("cuda") else device, **kwargs)
+
+    return create
+
+
+@functools.cache
+def _torch_for(device: torch.device) -> Any:
+    if device.type == "cuda":
+        return torch
+    replacements: dict[str, Any] = {"current_device": lambda: device}
+    if device.type == "cpu":
+        replacements |= {
+            "is_current_stream_capturing": lambda: False,
+            "stream": lambda stream: contextlib.nullcontext(),
+            "random": SimpleNamespace(get_rng_state=lambda device: torch.get_rng_state()),
+        }
+    else:
+        module = torch.get_device_module(device)
+        replacements["random"] = SimpleNamespace(get_rng_state=lambda device: module.get_rng_state())
+    factories = {name: _on_device(getattr(torch, name), device) for name in _FACTORIES}
+    return _Overlay(torch, cuda=_Overlay(torch.get_device_module(device), **replacements), **factories)
+
+
+def point_megatron_at(device: torch.device) -> None:
+    """Make the loaded megatron-core modules allocate on `device`. Call it again after importing more of them."""
+    from megatron.core import parallel_state
+    from megatron.core.tensor_parallel import random as megatron_random
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("megatron.core") and isinstance(vars(module).get("torch"), ModuleType | _Overlay):
+            vars(module)["torch"] = _torch_for(device)
+    if device.type != "cuda":
+        set_state = torch.set_rng_state if device.type == "cpu" else torch.get_device_module(device).set_rng_state
+        megatron_random._set_cuda_rng_state = lambda state, **_: set_state(state)
+    # Sequence-parallel layers gather into this buffer even when they are given their own process groups.
+    if parallel_state._GLOBAL_MEMORY_BUFFER is None:
+        parallel_state._set_global_memory_buffer()

@@ -1,0 +1,117 @@
+"""End a job that has stopped making progress, and say which rank is holding it up."""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import torch.distributed as dist
+
+from twinkle_mcore.runtime import launcher
+from twinkle_mcore.runtime.session import default_timeout
+
+_POLL_SECONDS = 1.0
+_ANSWER_SECONDS = 5.0
+_ALARM = "twinkle_mcore/watchdog/alarm"
+_WAITING_PLACES = ("torch/distributed/", "pipeline_parallel/p2p_communication", "distributed/param_and_grad_buffer")
+
+
+@dataclass
+class _Progress:
+    calls: int = 0
+    depth: int = 0
+    last_seen: float = 0.0
+    thread_id: int | None = threading.main_thread().ident
+
+
+@dataclass
+class RankStatus:
+    calls: int
+    in_call: bool
+    waiting: bool
+    place: str
+
+
+_progress = _Progress()
+_stopping = threading.Event()
+_thread: threading.Thread | None = None
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    """Mark a call that all ranks make together. The clock runs only inside one."""
+    _progress.calls += _progress.depth == 0
+    _progress.thread_id = threading.get_ident()
+    note_progress()
+    _progress.depth += 1
+    try:
+        yield
+    finally:
+        _progress.depth -= 1
+
+
+def note_progress() -> None:
+    _progress.last_seen = time.monotonic()
+
+
+def start() -> None:
+    global _thread
+    if _thread is None:
+        # A connection of its own: the main thread may be blocked on the shared one.
+        store = dist.distributed_c10d._get_default_store().clone()
+        _thread = threading.Thread(target=_watch, args=(store,), name="twinkle-mcore-watchdog", daemon=True)
+        _thread.start()
+
+
+def stop() -> None:
+    _stopping.set()
+    if _thread is not None:
+        _thread.join(_POLL_SECONDS)
+
+
+def _watch(store: dist.Store) -> None:
+    # The store goes away when its host rank exits, which the main thread finds out for itself.
+    with contextlib.suppress(dist.DistError):
+        while not _stopping.wait(_POLL_SECONDS):
+            if _progress.depth and time.monotonic() - _progress.last_seen > default_timeout():
+                store.set(_ALARM, "1")
+            if store.check([_ALARM]):
+                _report_and_exit(store)
+
+
+def _report_and_exit(store: dist.Store) -> None:
+    keys = [f"{_ALARM}/{rank}" for rank in range(launcher.world_size())]
+    store.set(keys[launcher.rank()], json.dumps(asdict(_own_status())))
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while time.monotonic() < deadline and not store.check(keys):
+        time.sleep(0.1)
+    statuses = [RankStatus(**json.loads(store.get(key))) if store.check([key]) else None for key in keys]
+    print(f"error: no progress for {default_timeout():g} s. {name_stuck_ranks(statuses)}", file=sys.stderr, flush=True)
+    time.sleep(2 * _POLL_SECONDS)  # the others need the store to reach the same verdict
+    os._exit(1)
+
+
+def _own_status() -> RankStatus:
+    frames = traceback.extract_stack(sys._current_frames().get(_progress.thread_id or 0))
+    waiting = any(place in frames[-1].filename for place in _WAITING_PLACES)
+    place = " < ".join(f"{frame.name} ({frame.filename}:{frame.lineno})" for frame in reversed(frames[-2:]))
+    return RankStatus(_progress.calls, _progress.depth > 0, waiting, place)
+
+
+def name_stuck_ranks(statuses: list[RankStatus | None]) -> str:
+    silent = [f"rank {rank} does not answer" for rank, status in enumerate(statuses) if status is None]
+    if silent:
+        return f"Stuck: {'; '.join(silent[:8])} (frozen or dead)."
+    answers = {rank: status for rank, status in enumerate(statuses) if status is not None}
+
+    def advance(status: RankStatus) -> tuple[int, bool]:
+        return 2 * status.calls - status.in_call, status.waiting
+
+    least = min(map(advance, answers.values()))
+    stuck = [f"rank {rank} in {status.place}" for rank, status in answers.items() if advance(status) == least]
+    return f"Stuck: {'; '.join(stuck[:8])}."
