@@ -1,0 +1,228 @@
+"""Read and write data files without guessing at types."""
+
+import csv
+import json
+import os
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from twinkle_mcore.dataset.table import Record
+from twinkle_mcore.preprocessor import Row, to_columns
+from twinkle_mcore.runtime.hub import first_line
+
+MAX_LINE_CHARACTERS = 64 * 2**20
+MAX_NESTING = 64
+
+
+class _WrittenFloat(float):
+    """A number that prints as its file spelled it, so that the answer 2.50 is not trained as 2.5."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = str(spelling)
+        return number
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+def _parse_float(spelling: str) -> float:
+    number = float(spelling)
+    return number if repr(number) == spelling else _WrittenFloat(spelling)
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> Row:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        repeated, _ = Counter(key for key, _ in pairs).most_common(1)[0]
+        raise ValueError(f"the key {repeated!r} appears twice in one object")
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=_parse_float, object_pairs_hook=_unique_keys)
+_TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+
+
+def read_file(path: Path) -> Iterator[Record]:
+    """Yield the file's rows. Its extension, in either case, names the format."""
+    reader = READERS.get(path.suffix.lower())
+    if reader is None:
+        raise ValueError(f"{path} is not in a format that can be read: use {', '.join(READERS)}.")
+    try:
+        yield from reader(path)
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror or first_line(error)}.") from None
+
+
+def _lines(path: Path, limit: int | None = None) -> Iterator[tuple[str, str]]:
+    """Yield each line's origin and text."""
+    limit = limit or MAX_LINE_CHARACTERS
+    # Undecodable bytes pass as surrogates, so that the error can name their line.
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+            origin = f"{path}, line {number}"
+            if len(line.removesuffix("\n")) > limit:
+                raise ValueError(f"{origin}: the line is longer than {limit:,} characters.")
+            if "\0" in line or not _is_encodable(line):
+                raise ValueError(f"{origin}: the text is not UTF-8. Save the file with that encoding.")
+            yield origin, line
+
+
+def _is_encodable(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _read_jsonl(path: Path) -> Iterator[Record]:
+    for origin, line in _lines(path):
+        # Joining files with `cat` leaves their byte order marks at the starts of lines.
+        if text := line.removeprefix("\ufeff").rstrip():
+            try:
+                value = _parse_json(text, origin)
+            except json.JSONDecodeError as error:
+                raise ValueError(
+                    f"{origin}: not valid JSON ({error.msg}: column {error.colno}). Each line must be one whole object."
+                ) from None
+            yield _json_record(origin, value)
+
+
+def _read_json(path: Path) -> Iterator[Record]:
+    """An array of rows, or the JSON Lines that `datasets` and others write under this extension."""
+    if not next((line for _, line in _lines(path) if line.strip()), "").lstrip().startswith("["):
+        yield from _read_jsonl(path)
+        return
+    text = "".join(line for _, line in _lines(path, limit=path.stat().st_size))
+    try:
+        rows = _parse_json(text, str(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}: column {error.colno}).") from None
+    for number, row in enumerate(rows, 1):
+        yield _json_record(f"{path}, row {number}", row)
+
+
+def _parse_json(text: str, origin: str) -> Any:
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        raise ValueError(f"{origin}: {_TOO_DEEP}.") from None
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}.") from None
+
+
+def _json_record(origin: str, value: Any) -> Record:
+    if not isinstance(value, dict):
+        advice = " A file that is one array needs the extension .json." if isinstance(value, list) else ""
+        raise ValueError(f"{origin}: a row must be a JSON object, not {json.dumps(value)[:30]}.{advice}")
+    level: list[Any] = [value]
+    for _ in range(MAX_NESTING):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return Record(origin, value)
+    raise ValueError(f"{origin}: {_TOO_DEEP}.")
+
+
+def _read_csv(path: Path) -> Iterator[Record]:
+    """Comma-separated cells under a header. Every cell stays a string."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    reader = csv.reader((line for _, line in _lines(path)), strict=True)
+    header: list[str] = []
+    origin = f"{path}, line 1"
+    try:
+        for cells in reader:
+            if not any(cell.strip() for cell in cells):
+                pass
+            elif not header:
+                header = [cell.strip() for cell in cells]
+                if any(count > 1 for name, count in Counter(header).items() if name):
+                    raise csv.Error("the header repeats a name")
+            elif len(cells) == len(header):
+                yield Record(origin, dict(zip(header, cells, strict=True)))
+            else:
+                raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
+            origin = f"{path}, line {reader.line_num + 1}"
+    except csv.Error as error:
+        raise ValueError(f"{origin}: not valid comma-separated values ({error}).") from None
+
+
+def _read_text(path: Path) -> Iterator[Record]:
+    return (Record(origin, {"text": line.removesuffix("\n")}) for origin, line in _lines(path) if line.strip())
+
+
+def _read_parquet(path: Path) -> Iterator[Record]:
+    try:
+        rows = (row for batch in pq.ParquetFile(path).iter_batches(1000) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield Record(f"{path}, row {number}", row)
+    except pa.ArrowException as error:
+        raise ValueError(f"{path} is not valid Parquet: {first_line(error)}") from None
+
+
+READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+    ".jsonl": _read_jsonl,
+    ".ndjson": _read_jsonl,
+    ".json": _read_json,
+    ".csv": _read_csv,
+    ".parquet": _read_parquet,
+    ".txt": _read_text,
+}
+
+
+def write_file(rows: Iterable[Row], path: Path, format: str) -> None:
+    """Write the rows so that the file appears whole or not at all, even if several ranks write it at once."""
+    if format not in _WRITERS:
+        raise ValueError(f"Cannot write the format {format!r}. Choose one of {', '.join(_WRITERS)}.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        _WRITERS[format](rows, partial)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _write_jsonl(rows: Iterable[Row], path: Path) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        file.writelines(_to_json(row) + "\n" for row in rows)
+
+
+def _write_json(rows: Iterable[Row], path: Path) -> None:
+    path.write_text("[\n" + ",\n".join(map(_to_json, rows)) + "\n]\n", encoding="utf-8")
+
+
+def _write_csv(rows: Iterable[Row], path: Path) -> None:
+    columns = to_columns(list(rows))
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        for cells in zip(*columns.values(), strict=True):
+            writer.writerow(_to_json(cell) if isinstance(cell, dict | list | tuple) else cell for cell in cells)
+
+
+def _write_parquet(rows: Iterable[Row], path: Path) -> None:
+    try:
+        pq.write_table(pa.table(to_columns(list(rows))), path)
+    except (pa.ArrowException, OverflowError) as error:
+        raise ValueError(
+            f"Parquet needs one type per column; use jsonl for these rows ({first_line(error)})."
+        ) from None
+
+
+_WRITERS = {"jsonl": _write_jsonl, "json": _write_json, "csv": _write_csv, "parquet": _write_parquet}

@@ -1,0 +1,159 @@
+"""`DatasetMeta`, and loading the rows that it describes."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from twinkle_mcore.dataset.files import READERS, read_file
+from twinkle_mcore.dataset.table import Record, RowTable
+from twinkle_mcore.preprocessor import to_rows
+from twinkle_mcore.runtime.hub import download_modelscope_dataset, first_line, locate
+from twinkle_mcore.runtime.log import get_logger
+
+_SPLIT_WORDS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+_NOT_DATA = {"dataset_infos.json", "dataset_info.json", "configuration.json", "readme.txt", "license.txt"}
+
+
+@dataclass
+class DatasetMeta:
+    """Names a hub dataset, a local file or folder (`dataset_id`), or holds rows in memory (`data`)."""
+
+    dataset_id: str | os.PathLike[str] = ""
+    subset_name: str = "default"
+    split: str = "train"
+    data_slice: Iterable[int] | None = None
+    data: Any = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if bool(self.dataset_id) == (self.data is not None):
+            raise ValueError("DatasetMeta needs either dataset_id or data, and not both.")
+        if self.data_slice is not None and not isinstance(self.data_slice, range):
+            try:
+                self.data_slice = [operator.index(index) for index in self.data_slice]
+            except TypeError:
+                raise TypeError("data_slice must be an iterable of row indices, such as range(100).") from None
+
+    @property
+    def name(self) -> str:
+        return os.fspath(self.dataset_id) or "data"
+
+
+def load_table(meta: DatasetMeta) -> RowTable:
+    """Read the rows afresh. Nothing of a local file is cached, so nothing can go stale or clash between ranks."""
+    source = _open(meta)
+    wanted = None if meta.data_slice is None else _as_sequence(meta.data_slice)
+    if wanted is None:
+        table = RowTable.from_records(_numbered(source, meta.name))
+    else:
+        table = _load_slice(source, wanted, meta.name)
+    if not len(table):
+        raise ValueError(f"{meta.name} has no rows{'' if wanted is None else ' in data_slice'}.")
+    return table
+
+
+def _as_sequence(indices: Iterable[int]) -> Sequence[int]:
+    return indices if isinstance(indices, Sequence) else list(indices)
+
+
+def _load_slice(source: Iterable[Any], wanted: Sequence[int], name: str) -> RowTable:
+    if min(wanted, default=0) < 0:
+        raise ValueError(f"data_slice has the negative index {min(wanted)}.")
+    if isinstance(source, datasets.Dataset):  # Random access spares reading the rows before the slice.
+        present = [index for index in wanted if index < len(source)]
+        table = RowTable.from_records(Record(f"{name}, row {index + 1}", source[index]) for index in present)
+    else:
+        head = RowTable.from_records(islice(_numbered(source, name), max(wanted, default=-1) + 1))
+        table = head.select([index for index in wanted if index < len(head)])
+    if len(table) < len(wanted):
+        get_logger().info(f"{len(wanted) - len(table)} indices of data_slice are past the end of {name}.")
+    return table
+
+
+def _numbered(source: Iterable[Any], name: str) -> Iterator[Record]:
+    for number, item in enumerate(source, 1):
+        if isinstance(item, Record):
+            yield item
+        elif isinstance(item, Mapping):
+            yield Record(f"{name}, row {number}", dict(item))
+        else:
+            raise TypeError(f"{name}, row {number}: a row must be a dict, not {type(item).__name__}.")
+
+
+def _open(meta: DatasetMeta) -> Iterable[Any]:
+    """Rows, or records where the source knows their lines."""
+    if meta.data is not None:
+        return _open_in_memory(meta.data, meta)
+    source, name = locate(meta.dataset_id)
+    if source == "ms":
+        return _open_folder(download_modelscope_dataset(name), meta)
+    is_bare_file_name = "://" not in meta.name and Path(name).suffix.lower() in READERS
+    if source == "hf" and not is_bare_file_name:
+        return _open_hugging_face(name, meta)
+    path = Path(os.path.expanduser(meta.name))  # As the user wrote it, for the messages.
+    if path.is_dir():
+        return _open_folder(path, meta)
+    if not path.exists():
+        raise FileNotFoundError(f"The data file or folder {path} does not exist.")
+    if meta.subset_name != "default" or meta.split.lower() not in {"train", *_words(path.name)}:
+        raise ValueError(f"{path} is one file, so subset_name and split cannot choose within it: use data_slice.")
+    return read_file(path)
+
+
+def _open_in_memory(data: Any, meta: DatasetMeta) -> Iterable[Any]:
+    if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        if meta.split not in data:
+            raise ValueError(f"{meta.name} has no split {meta.split!r}, only {', '.join(data)}.")
+        data = data[meta.split]
+    if isinstance(data, datasets.Dataset):
+        return data.with_format(None)
+    if isinstance(data, Mapping):
+        return to_rows(data)
+    rows = data() if callable(data) else data
+    if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
+        raise TypeError(f"data must be rows, columns, a generator function or a dataset, not {type(rows).__name__}.")
+    return rows
+
+
+def _open_hugging_face(name: str, meta: DatasetMeta) -> Iterable[Any]:
+    subset = None if meta.subset_name == "default" else meta.subset_name
+    try:
+        return datasets.load_dataset(name.removeprefix("datasets/"), subset, split=meta.split)
+    except Exception as error:  # datasets, the hub client and its HTTP library each have their own errors.
+        raise FileNotFoundError(
+            f"{name!r} is not a local file or folder, and Hugging Face did not supply it: {first_line(error)}"
+        ) from None
+
+
+def _open_folder(folder: Path, meta: DatasetMeta) -> Iterable[Any]:
+    """The folder's data files in name order; those of the subset and the split if their paths name one."""
+    if (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow"))):
+        return _open_in_memory(datasets.load_from_disk(str(folder)), meta)
+    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    files = [file for file in found if _is_data(file)]
+    if not files:
+        raise FileNotFoundError(f"{folder} has no data files ({', '.join(READERS)}).")
+    in_subset = [file for file in files if meta.subset_name in (*file.parent.parts, file.stem)]
+    chosen = in_subset or (files if meta.subset_name == "default" else [])
+    if meta.split != "train" or any(_words(str(file)) & _SPLIT_WORDS for file in chosen):
+        chosen = [file for file in chosen if _words(meta.split) <= _words(str(file))]
+    if not chosen:
+        raise FileNotFoundError(f"{folder} has no files for the subset {meta.subset_name!r} and split {meta.split!r}.")
+    if len(chosen) < len(files):
+        get_logger().info(f"Reading {len(chosen)} of the {len(files)} data files in {folder}, for {meta.split!r}.")
+    return (record for file in chosen for record in read_file(folder / file))
+
+
+def _is_data(file: Path) -> bool:
+    is_hidden = any(part.startswith((".", "__")) for part in file.parts)
+    return file.suffix.lower() in READERS and file.name.lower() not in _NOT_DATA and not is_hidden
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[a-z]+|\d+", text.lower()))
