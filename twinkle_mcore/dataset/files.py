@@ -48,6 +48,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> Row:
 
 
 _DECODER = json.JSONDecoder(parse_float=_parse_float, object_pairs_hook=_unique_keys)
+_ARRAY_ADVICE = " A file that is one array needs the extension .json."
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 
 
@@ -62,18 +63,24 @@ def read_file(path: Path) -> Iterator[Record]:
         raise ValueError(f"{path} cannot be read: {error.strerror or first_line(error)}.") from None
 
 
-def _lines(path: Path, limit: int | None = None) -> Iterator[tuple[str, str]]:
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
     """Yield each line's origin and text."""
-    limit = limit or MAX_LINE_CHARACTERS
+    limit = MAX_LINE_CHARACTERS
     # Undecodable bytes pass as surrogates, so that the error can name their line.
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
             origin = f"{path}, line {number}"
             if len(line.removesuffix("\n")) > limit:
                 raise ValueError(f"{origin}: the line is longer than {limit:,} characters.")
-            if "\0" in line or not _is_encodable(line):
+            if "\0" in line:
+                raise ValueError(f"{origin}: the text is not UTF-8, or holds a NUL character. Save it as plain UTF-8.")
+            if not _is_encodable(line):
                 raise ValueError(f"{origin}: the text is not UTF-8. Save the file with that encoding.")
             yield origin, line
+
+
+def _opening_line(path: Path) -> str:
+    return next((line.strip() for _, line in _lines(path) if line.strip()), "")
 
 
 def _is_encodable(text: str) -> bool:
@@ -91,18 +98,17 @@ def _read_jsonl(path: Path) -> Iterator[Record]:
             try:
                 value = _parse_json(text, origin)
             except json.JSONDecodeError as error:
-                raise ValueError(
-                    f"{origin}: not valid JSON ({error.msg}: column {error.colno}). Each line must be one whole object."
-                ) from None
+                advice = _ARRAY_ADVICE if text.startswith("[") else " Each line must be one whole object."
+                raise ValueError(f"{origin}: not valid JSON ({error.msg}: column {error.colno}).{advice}") from None
             yield _json_record(origin, value)
 
 
 def _read_json(path: Path) -> Iterator[Record]:
     """An array of rows, or the JSON Lines that `datasets` and others write under this extension."""
-    if not next((line for _, line in _lines(path) if line.strip()), "").lstrip().startswith("["):
+    if not _opening_line(path).startswith("["):
         yield from _read_jsonl(path)
         return
-    text = "".join(line for _, line in _lines(path, limit=path.stat().st_size))
+    text = "".join(line for _, line in _lines(path))
     try:
         rows = _parse_json(text, str(path))
     except json.JSONDecodeError as error:
@@ -124,7 +130,7 @@ def _parse_json(text: str, origin: str) -> Any:
 
 def _json_record(origin: str, value: Any) -> Record:
     if not isinstance(value, dict):
-        advice = " A file that is one array needs the extension .json." if isinstance(value, list) else ""
+        advice = _ARRAY_ADVICE if isinstance(value, list) else ""
         raise ValueError(f"{origin}: a row must be a JSON object, not {json.dumps(value)[:30]}.{advice}")
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
@@ -138,7 +144,11 @@ def _json_record(origin: str, value: Any) -> Record:
 def _read_csv(path: Path) -> Iterator[Record]:
     """Comma-separated cells under a header. Every cell stays a string."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    reader = csv.reader((line for _, line in _lines(path)), strict=True)
+    heading = _opening_line(path)
+    if "," not in heading and (separator := next((mark for mark in ";\t|" if mark in heading), None)):
+        raise ValueError(f"{path} separates its columns with {separator!r}. Save it with commas.")
+    # A space after a comma belongs to the cell, unless the header has such spaces too.
+    reader = csv.reader((line for _, line in _lines(path)), strict=True, skipinitialspace=", " in heading)
     header: list[str] = []
     origin = f"{path}, line 1"
     try:

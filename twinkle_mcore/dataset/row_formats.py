@@ -10,7 +10,12 @@ _PAIRS = (("question", "answer"), ("query", "response"), ("prompt", "completion"
 
 def to_trajectory(row: Row, withhold_answer: bool) -> Row:
     """Return the row with `messages`. A withheld last answer becomes the `ground_truth` of its `user_data`."""
-    messages = _messages(row, needs_answer=not withhold_answer)
+    filled = {name: value for name, value in row.items() if value is not None}
+    # Columns are recognised in any case; where two differ only in that, the lower-case one counts.
+    messages = _messages(
+        {str(name).lower(): filled.get(str(name).lower(), filled[name]) for name in filled},
+        needs_answer=not withhold_answer,
+    )
     if not (withhold_answer and messages and _role(messages[-1]) == "assistant"):
         return {**row, "messages": messages}
     *messages, answer = messages
@@ -41,8 +46,7 @@ def _from_columns(row: Row, needs_answer: bool) -> list[Any]:
         return AlpacaProcessor().preprocess(row)["messages"]
     if not asked:
         known = ", ".join(["messages", *("/".join(pair) for pair in _PAIRS), "instruction/output"])
-        filled = [name for name, value in row.items() if value is not None]
-        raise ValueError(f"No chat found in the columns {filled}. Expected one of: {known}.")
+        raise ValueError(f"No chat found in the columns {list(row)}. Expected one of: {known}.")
     question, answer = (answered or asked)[0]
     if not answered and needs_answer:
         raise ValueError(f"The row has {question!r} but no {answer!r}.")

@@ -71,6 +71,7 @@ class Template:
             _install(self.tokenizer, _DEFAULT_CHAT_TEMPLATE)
         self._renderer = Renderer(self.tokenizer, enable_thinking)
         self._span_finder = SpanFinder(self._renderer, self.tokenizer)
+        self._marker_ids = {index for token, index in self.tokenizer.get_added_vocab().items() if token.strip()}
         self._warned_of_tools = False
 
     def encode(self, trajectory: Mapping[str, Any], add_generation_prompt: bool = False) -> InputFeature:
@@ -170,6 +171,8 @@ class Template:
         labels = [IGNORE_INDEX] * len(ids)
         for span in spans:
             first = max(bisect_right(offsets, span.start, key=itemgetter(1)), 1)
+            if first < len(ids) and offsets[first][0] < span.start and ids[first] in self._marker_ids:
+                first += 1  # A role marker that swallows the space after it, as Phi-3's do, is still the prompt's.
             end = max(bisect_left(offsets, span.end, key=itemgetter(0)), 1)
             labels[first - 1 : end - 1] = ids[first:end]
             if span.missing_stop and ids:

@@ -1,7 +1,7 @@
 """Learn how a chat template opens and closes an assistant turn, by rendering a few made-up chats."""
 
-import os
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from twinkle_mcore.template.renderer import (
@@ -70,7 +70,7 @@ class TurnSyntax:
         inner = self._markers_between(ANSWER, FOLLOW_UP, _ASK, _REPLY, _ASK_AGAIN)
         final = self._markers_between(ANSWER, FOLLOW_UP, _ASK, _REPLY)
         always_prompts = not self._prompts and final == self._marker.findall(self.after_user.always)
-        if (shared := _shared_start(inner, final)) and not always_prompts:
+        if (shared := inner[: _shared_length(inner, final)]) and not always_prompts:
             stop = self._eos if self._eos in shared else shared[-1]
             return Stop(stop, stop)
         return Stop(next(iter(inner), None), next(iter(final), None))
@@ -89,7 +89,7 @@ class TurnSyntax:
 
     def _common_start(self, *texts: str) -> str:
         """The longest shared prefix that does not end inside a marker."""
-        length = len(os.path.commonprefix(texts))
+        length = _shared_length(*texts)
         for text in texts:
             for marker in self._marker.finditer(text):
                 if marker.start() < length < marker.end():
@@ -101,6 +101,6 @@ def _after(text: str, word: str) -> str:
     return text.partition(word)[2]
 
 
-def _shared_start(first: list[str], second: list[str]) -> list[str]:
-    differing = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
-    return first[: next(differing, min(len(first), len(second)))]
+def _shared_length(*sequences: Sequence[str]) -> int:
+    differing = (index for index, items in enumerate(zip(*sequences, strict=False)) if len(set(items)) > 1)
+    return next(differing, min(map(len, sequences), default=0))

@@ -1,0 +1,29 @@
+import logging
+
+import pytest
+
+from tests.data.helpers import CHATML, write_tokenizer
+from twinkle_mcore.runtime.log import get_logger
+from twinkle_mcore.template import Template
+
+
+@pytest.fixture(scope="session")
+def chatml_folder(tmp_path_factory):
+    return write_tokenizer(tmp_path_factory.mktemp("chatml"), CHATML, eos="<|im_end|>")
+
+
+@pytest.fixture(scope="session")
+def chatml(chatml_folder):
+    return Template(chatml_folder)
+
+
+@pytest.fixture
+def log():
+    """The messages that the package logs during the test."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = get_logger()
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)

@@ -1,0 +1,122 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.data.helpers import labelled
+from twinkle_mcore.dataset import Dataset, DatasetMeta, files
+
+ROWS = [{"question": "Größe?", "answer": "007"}, {"question": "When?\u2028", "answer": "2024-01-02"}]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def read(path, content, **options):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Dataset(DatasetMeta(path, **options))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", "\n".join(LINES)),
+        ("a.JSONL", "\ufeff" + "\r\n".join(LINES) + "\r\n"),
+        ("a.jsonl", "\n \n" + "\n\n".join(LINES) + "\n\n"),
+        ("a.jsonl", "\ufeff" + "\n\ufeff".join(LINES)),
+        ("a.json", "\n".join(LINES)),
+        ("a.csv", "question, answer\nGröße?, 007\nWhen?\u2028, 2024-01-02"),
+        ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.csv", '\ufeffquestion,answer\r\nGröße?,007\r\n,\r\n"When?\u2028",2024-01-02\r\n'),
+    ],
+)
+def test_ways_to_save_the_same_rows(tmp_path, name, content):
+    assert list(read(tmp_path / name, content)) == ROWS
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.dates().map(str),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.lists(st.dictionaries(st.sampled_from("abc"), VALUES), min_size=1, max_size=4))
+def test_rows_of_any_shape_come_back_exactly(tmp_path_factory, rows):
+    dataset = read(tmp_path_factory.getbasetemp() / "shapes.jsonl", "\n".join(map(json.dumps, rows)))
+    dataset.map(lambda columns: columns)
+    assert repr(list(dataset)) == repr(rows)
+
+
+def test_numbers_are_trained_as_written_and_arguments_stay_apart(tmp_path, chatml):
+    calls = ['{"day": "2024-01-02", "n": 1}', '{"n": 2.50, "tags": []}']
+    lines = [f'{{"question": "q", "answer": {answer}}}' for answer in ("72", "2.50", "1e3", "0", "true")] + [
+        f'{{"messages": [{{"role": "assistant", "tool_calls": [{{"name": "f", "arguments": {arguments}}}]}}]}}'
+        for arguments in calls
+    ]
+    dataset = read(tmp_path / "a.jsonl", "\n".join(lines))
+    dataset.set_template(chatml)
+    dataset.encode()
+    assert [labelled(chatml, row)[0].removesuffix("<|im_end|>") for row in dataset] == [
+        *("72", "2.50", "1e3", "0", "true"),
+        '{"name": "f", "arguments": {"day": "2024-01-02", "n": 1}}',
+        '{"name": "f", "arguments": {"n": 2.5, "tags": []}}',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{}\n\n{"a": 1,}', r"a\.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", "{}\n[{}]", r"line 2: a row must be a JSON object.*extension \.json"),
+        ("a.jsonl", '{"a": 1, "a": 2}', "line 1: the key 'a' appears twice"),
+        ("a.jsonl", ("{}\n" + LINES[0]).encode("cp1252"), "line 2: the text is not UTF-8"),
+        ("a.jsonl", "{}".encode("utf-16"), "line 1: the text is not UTF-8"),
+        ("a.jsonl", "{}".encode("utf-16-le"), "line 1: the text is not UTF-8"),
+        ("a.jsonl", '{"a":' * 65 + "1" + "}" * 65, "line 1: the row is nested more than 64"),
+        pytest.param("a.jsonl", "[" * 100_000, "line 1: the row is nested more than 64", id="very-deep"),
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.json", "[\n{},\n{]", "line 3: not valid JSON"),
+        ("a.csv", 'a,b\n"1\n1",2\n1,2,3', "line 4: .*3 cells under a header of 2"),
+        ("a.csv", "a;b\n1;2", "separates its columns with ';'"),
+        ("a.jsonl", "[\n{}\n]", r"line 1: not valid JSON.*extension \.json"),
+        ("a.csv", "a,a\n1,2", "repeats a name"),
+        ("a.parquet", "not parquet", "not valid Parquet"),
+        ("a.xlsx", "", "not in a format that can be read"),
+    ],
+)
+def test_a_bad_file_is_one_line_with_the_place_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=message) as error:
+        read(tmp_path / name, content)
+    assert "\n" not in str(error.value)
+
+
+def test_the_limits_are_inclusive(tmp_path, monkeypatch):
+    assert len(read(tmp_path / "a.jsonl", '{"a":' * 64 + "1" + "}" * 64)) == 1
+    monkeypatch.setattr(files, "MAX_LINE_CHARACTERS", 8)
+    with pytest.raises(ValueError, match="line 2: the line is longer than 8 characters"):
+        read(tmp_path / "a.jsonl", '{"a": 1}\n{"a": 12}\n')
+
+
+def test_a_changed_file_is_read_afresh(tmp_path):
+    assert [read(tmp_path / "a.jsonl", f'{{"a": {value}}}')[0] for value in (1, 2)] == [{"a": 1}, {"a": 2}]
+
+
+def test_text_has_a_row_per_line(tmp_path):
+    assert list(read(tmp_path / "a.txt", "one\r\n\r\n two")) == [{"text": "one"}, {"text": " two"}]
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "parquet"])
+def test_save_as_round_trips(tmp_path, extension):
+    path = tmp_path / "new" / f"rows.{extension}"
+    Dataset(DatasetMeta(data=ROWS)).save_as(path)
+    assert list(Dataset(DatasetMeta(path))) == ROWS
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path):
+    path = tmp_path / "rows.parquet"
+    path.write_text("old")
+    with pytest.raises(ValueError, match="one type per column"):
+        Dataset(DatasetMeta(data=[{"a": 1}, {"a": "x"}])).save_as(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
