@@ -1,0 +1,228 @@
+"""The trainers that are compared. Each takes a workload and returns its measurements.
+
+All train bf16 base weights with LoRA on every linear layer, by AdamW at a constant rate with gradients clipped to 1.
+Each imports its own libraries, so that none is charged for another's memory.
+"""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.workload import DEVICE, WARM_UP_STEPS, Meter, Sample, Workload, count_labels, now
+from twinkle_mcore.data_format import IGNORE_INDEX
+
+Result = dict[str, Any]
+_WEIGHT_DECAY = 0.01
+
+
+def twinkle(workload: Workload) -> Result:
+    """This project, through its public API with default settings."""
+    from twinkle_mcore.model import MegatronModel
+
+    model = MegatronModel(workload.model_folder, mixed_precision="bf16")
+    model.add_adapter_to_model("default", _lora_config(workload))
+    model.set_optimizer("AdamW", lr=workload.learning_rate)
+    meter = Meter(workload)
+    for samples in workload.steps:
+        loss = model.forward_backward(inputs=samples)["loss"]
+        model.clip_grad_and_step()
+        meter.step_done(loss)
+    return meter.result()
+
+
+def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
+    """TRL's SFTTrainer: with its defaults, or without recompute and with one sample a micro-batch."""
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    meter = Meter(workload)
+
+    class ReportSteps(TrainerCallback):
+        def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+            if "loss" in logs:
+                meter.step_done(float(logs["loss"]))
+
+    batch_size = len(workload.steps[0])
+    rows = [{"input_ids": s["input_ids"], "labels": _unshifted(s)} for step in workload.steps for s in step]
+    batching: dict[str, Any] = {"per_device_train_batch_size": batch_size}
+    if tuned:
+        batching = {
+            "per_device_train_batch_size": 1,
+            "gradient_accumulation_steps": batch_size,
+            "gradient_checkpointing": False,
+        }
+    with tempfile.TemporaryDirectory() as output:
+        config = SFTConfig(
+            output_dir=output,
+            max_steps=len(workload.steps),
+            learning_rate=workload.learning_rate,
+            lr_scheduler_type="constant",
+            weight_decay=_WEIGHT_DECAY,
+            train_sampling_strategy="sequential",
+            dataset_kwargs={"skip_prepare_dataset": True},
+            max_length=None,
+            bf16=True,
+            use_cpu=DEVICE.type == "cpu",
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **batching,
+        )
+        SFTTrainer(
+            model=_load(workload),
+            args=config,
+            train_dataset=Dataset.from_list(rows),
+            peft_config=_lora_config(workload),
+            callbacks=[ReportSteps()],
+        ).train()
+    return meter.result()
+
+
+def padded_loop(workload: Workload) -> Result:
+    """The loop that most tutorials show: transformers and PEFT on one padded batch."""
+    model = _load_with_lora(workload, bf16_adapters=False)
+
+    def backward(samples: list[Sample]) -> torch.Tensor:
+        loss = model(
+            input_ids=_padded([sample["input_ids"] for sample in samples], 0),
+            attention_mask=_padded([[1] * len(sample["input_ids"]) for sample in samples], 0),
+            labels=_padded([_unshifted(sample) for sample in samples], IGNORE_INDEX),
+            use_cache=False,
+        ).loss
+        loss.backward()
+        return loss.detach()
+
+    return _train(workload, model, backward)
+
+
+def tuned_peer(workload: Workload) -> Result:
+    """transformers and PEFT, one sample at a time, with the head on labelled rows only and bf16 adapters."""
+    model = _load_with_lora(workload, bf16_adapters=True)
+    return _train(workload, model, partial(_backward_each_sample, model))
+
+
+def compiled_peer(workload: Workload) -> Result:
+    """The tuned peer with torch.compile on each layer."""
+    from torch._dynamo.utils import counters
+
+    model = _load_with_lora(workload, bf16_adapters=True)
+    for layer in model.get_decoder().layers:
+        layer.compile(dynamic=True)
+    initial = {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+    graphs_after_step: list[int] = []
+
+    def backward(samples: list[Sample]) -> torch.Tensor:
+        loss = _backward_each_sample(model, samples)
+        graphs_after_step.append(counters["stats"]["unique_graphs"])
+        return loss
+
+    result = _train(workload, model, backward)
+    if graphs_after_step[-1] == graphs_after_step[WARM_UP_STEPS - 1]:
+        return result
+    # A new length needed a new graph while the clock ran. Now that all exist, train again from the start.
+    model.load_state_dict(initial, strict=False)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        return _train(workload, model, backward)
+
+
+def matmul_limit(workload: Workload) -> Result:
+    """No trainer: the speed if only the frozen matmuls ran, forward and backward, at this device's best rate."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(workload.model_folder))
+    layer_weights = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
+    head_weights = model.get_output_embeddings().weight.numel()
+    # Two operations per weight and token, once for the output and once for the input's gradient.
+    work = 4 * (layer_weights * workload.timed_tokens + head_weights * count_labels(workload.timed_samples))
+    rate = max(map(_matmul_rate, (4096, 8192) if DEVICE.type == "cuda" else (1024, 2048)))
+    return {"tokens_per_second": workload.timed_tokens * rate / work, "gflops": rate / 1e9}
+
+
+CONTENDERS: dict[str, Callable[[Workload], Result]] = {
+    "trl-defaults": partial(trl_trainer, tuned=False),
+    "trl-tuned": partial(trl_trainer, tuned=True),
+    "padded-loop": padded_loop,
+    "tuned-peer": tuned_peer,
+    "compiled-peer": compiled_peer,
+    "twinkle-mcore": twinkle,
+    "matmul-limit": matmul_limit,
+}
+BASELINE = "tuned-peer"
+
+
+def _lora_config(workload: Workload) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(
+        r=workload.lora_rank, lora_alpha=workload.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+
+
+def _load(workload: Workload) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(workload.model_folder, dtype=torch.bfloat16).to(DEVICE)
+
+
+def _load_with_lora(workload: Workload, *, bf16_adapters: bool) -> Any:
+    from peft import get_peft_model
+
+    return get_peft_model(_load(workload), _lora_config(workload), autocast_adapter_dtype=not bf16_adapters).train()
+
+
+def _unshifted(sample: Sample) -> list[int]:
+    """Labels as transformers takes them, aligned with the inputs."""
+    return [IGNORE_INDEX, *sample["labels"][:-1]]
+
+
+def _padded(rows: list[list[int]], filler: int) -> torch.Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=filler).to(DEVICE)
+
+
+def _backward_each_sample(model: Any, samples: list[Sample]) -> torch.Tensor:
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    label_count = count_labels(samples)
+    total = torch.zeros((), device=DEVICE)
+    for sample in samples:
+        labels = torch.tensor(sample["labels"])
+        rows = (labels != IGNORE_INDEX).nonzero()[:, 0]  # On the host, so that the device is not waited for.
+        ids, targets, rows = (
+            tensor.to(DEVICE, non_blocking=True) for tensor in (torch.tensor([sample["input_ids"]]), labels[rows], rows)
+        )
+        hidden = decoder(input_ids=ids, use_cache=False).last_hidden_state[0]
+        loss = F.cross_entropy(head(hidden[rows]).float(), targets, reduction="sum") / label_count
+        loss.backward()
+        total += loss.detach()
+    return total
+
+
+def _train(workload: Workload, model: Any, backward: Callable[[list[Sample]], torch.Tensor]) -> Result:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=workload.learning_rate, weight_decay=_WEIGHT_DECAY, fused=True)
+    meter = Meter(workload)
+    for samples in workload.steps:
+        loss = backward(samples)
+        torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        meter.step_done(loss.item())
+    return meter.result()
+
+
+def _matmul_rate(size: int) -> float:
+    """The best of several square bf16 products, in operations a second."""
+    left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=DEVICE)
+    seconds = []
+    for _ in range(10):
+        start = now()
+        F.linear(left, right)
+        seconds.append(now() - start)
+    return 2 * size**3 / min(seconds)

@@ -1,0 +1,53 @@
+"""The `sft` workload: LoRA on one GSM8K problem and answer per chat, 8 chats a step in file order."""
+
+import argparse
+import sys
+from itertools import batched
+from pathlib import Path
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.runner import compare
+from benchmarks.workload import WARM_UP_STEPS, Workload
+from twinkle_mcore.dataset import Dataset, DatasetMeta
+from twinkle_mcore.runtime.checks import positive_int
+from twinkle_mcore.runtime.hub import resolve_model
+
+SAMPLES_PER_STEP = 8
+
+
+def sft_workload(data: Path, model_id: str, timed_steps: int) -> Workload:
+    """Tokenize once, so that every contender gets the same ids and labels."""
+    file = data / "gsm8k_train.jsonl" if data.is_dir() else data
+    rows = (WARM_UP_STEPS + positive_int("--steps", timed_steps)) * SAMPLES_PER_STEP
+    dataset = Dataset(DatasetMeta(file, data_slice=range(rows)))
+    if len(dataset) < rows:
+        raise ValueError(f"{file} has {len(dataset)} rows, but {timed_steps} steps and the warm-up need {rows}.")
+    folder = resolve_model(model_id)
+    dataset.set_template("Template", model_id=folder)
+    dataset.encode()
+    samples = [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in dataset]
+    return Workload("sft", str(folder), [list(step) for step in batched(samples, SAMPLES_PER_STEP)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sft", description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="gsm8k_train.jsonl, or the folder that holds it")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=8, help="timed steps after the warm-up (default: %(default)s)")
+    parser.add_argument("--only", nargs="+", default=list(CONTENDERS), metavar="NAME", help=", ".join(CONTENDERS))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args()
+    names = [name for group in arguments.only for name in group.split(",")]
+    if unknown := [name for name in names if name not in CONTENDERS]:
+        parser.error(f"Unknown contender {unknown[0]!r}. Choose from {', '.join(CONTENDERS)}.")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"The folder {arguments.json.parent} does not exist.")
+    try:
+        workload = sft_workload(arguments.data, arguments.model, arguments.steps)
+    except (ValueError, FileNotFoundError) as error:
+        parser.error(str(error))
+    sys.exit(0 if compare(workload, names, arguments.json) else 1)
+
+
+if __name__ == "__main__":
+    main()
