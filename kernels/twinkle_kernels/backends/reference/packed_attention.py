@@ -21,6 +21,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout, scale: floa
     contexts = [run.context_length for run in layout.runs]
     runs = zip(q.split(lengths), k.split(contexts), v.split(contexts), strict=True)
     out = torch.cat([_attend_run(*run, scale, window) for run in runs if len(run[0])])
+    if q.is_cpu:
+        # The CPU's SDPA returns zeros for a short row of NaN scores, which would hide an overflow.
+        out = out + (q.detach() * 0).sum(2, keepdim=True)
     return out[..., :value_width].contiguous()
 
 
@@ -33,8 +36,8 @@ def _context_rows(layout: AttentionLayout, key_count: int, device: torch.device)
 
 def _fit_fused_sdpa(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     """Keeps SDPA off its quadratic-memory fallback, which it takes for unequal widths or strided channels."""
-    if not q.is_cpu and q.shape[1] != k.shape[1]:
-        # Not every fused GPU kernel takes grouped heads.
+    if q.shape[1] != k.shape[1]:
+        # Not every GPU kernel takes grouped heads, and the CPU's sums their gradients in low precision.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     width = max(q.shape[2], v.shape[2])
     padded = (x if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (q, k, v))
@@ -66,7 +69,6 @@ def _masked_sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> 
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None) -> Tensor:
-    grouped = q.shape[1] != k.shape[1]
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (q, k, v))
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale)
     return out.squeeze(0).transpose(0, 1)

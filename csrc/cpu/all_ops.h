@@ -1,0 +1,17 @@
+// Included once by each isa_*.cpp, inside its namespace and target, after it has defined TWINKLE_LANES.
+// The files below rely on this order and include nothing themselves.
+#include "simd.h"
+#include "simd_math.h"
+#include "small_matmul.h"
+
+#include "ops/dropout.h"
+#include "ops/gated_activation.h"
+#include "ops/linear_logprobs.h"
+#include "ops/packed_attention.h"
+#include "ops/rms_norm.h"
+#include "ops/rope.h"
+
+const Kernels kKernels = {
+    rms_norm_forward, rms_norm_backward,  gated_forward, gated_backward,    rope,               dropout,
+    fold_tile,        differentiate_tile, accumulate,    attention_forward, attention_backward,
+};
