@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 
 from twinkle_mcore.runtime import launcher, watchdog
+from twinkle_mcore.runtime.device import total_memory
 from twinkle_mcore.runtime.mesh import AXES, DeviceMesh
+from twinkle_mcore.runtime.messages import gather_values
 from twinkle_mcore.runtime.session import default_timeout
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -91,6 +93,7 @@ class MeshGroups:
         self.host_pp = _group(self._rows("pp"), "gloo")
         self.host_world = host_world()
         self.saving = host_world("saving")
+        self.least_memory = min(gather_values(total_memory(device), self.host_world))
 
     def _rows(self, *axes: str) -> np.ndarray:
         """One row of ranks for each group that varies only along `axes`."""

@@ -38,10 +38,10 @@ def gather_values[T](value: T, group: dist.ProcessGroup) -> list[T]:
     return values
 
 
-def value_from_last[T](value: T, group: dist.ProcessGroup) -> T:
+def value_from[T](source: int, value: T, group: dist.ProcessGroup) -> T:
     holder = [value]
     if group.size() > 1:
-        dist.broadcast_object_list(holder, group=group, group_src=group.size() - 1)
+        dist.broadcast_object_list(holder, group=group, group_src=source)
     return holder[0]
 
 

@@ -1,0 +1,1 @@
+"""Adapters, full models and training state on disk."""

@@ -1,0 +1,66 @@
+"""Open saved weights and check them against a model, before anything in the model changes."""
+
+from pathlib import Path
+
+from peft import LoraConfig
+
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.bridge.lora import PEFT_PREFIX, LoraAdapter
+from twinkle_mcore.bridge.lora_config import LoraPlan, lora_config_from
+from twinkle_mcore.bridge.sources import TensorFiles
+from twinkle_mcore.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from twinkle_mcore.checkpoint.folder import finish_interrupted_save
+from twinkle_mcore.checkpoint.manifest import verify_files
+from twinkle_mcore.checkpoint.state import STATE_FOLDER, TRAINER_STATE
+from twinkle_mcore.runtime import launcher
+from twinkle_mcore.runtime.files import read_json
+from twinkle_mcore.runtime.groups import MeshGroups
+from twinkle_mcore.runtime.messages import together
+
+
+def verify_checkpoint(folder: Path, groups: MeshGroups, with_state: bool) -> None:
+    """Collective. Configs and tokenizer files are the user's to edit, so they are not checked."""
+
+    def wanted(name: str) -> bool:
+        return with_state if name == TRAINER_STATE or name.startswith(STATE_FOLDER) else name.endswith(".safetensors")
+
+    group = groups.host_world
+    together("opening", group, lambda: finish_interrupted_save(folder) if launcher.is_master() else None)
+    together("verifying", group, lambda: verify_files(folder, wanted, group.rank(), group.size()))
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def saved_lora_config(folder: Path) -> LoraConfig:
+    if not holds_adapter(folder):
+        raise FileNotFoundError(f"{folder} has no {ADAPTER_CONFIG}, so it is not a PEFT adapter.")
+    return lora_config_from(read_json(folder / ADAPTER_CONFIG), saved=True)
+
+
+def open_model_weights(folder: Path, backbone: Backbone) -> TensorFiles:
+    files = TensorFiles.of_model(folder)
+    backbone.check(files)
+    return files
+
+
+def open_adapter_weights(folder: Path, adapter: LoraAdapter, backbone: Backbone) -> TensorFiles:
+    saved = LoraPlan(saved_lora_config(folder), backbone.architecture)
+    files = TensorFiles([folder / ADAPTER_WEIGHTS])
+    # PEFT stores the base embedding or head beside its LoRA factors, in case the vocabulary was resized.
+    copies = {f"{PEFT_PREFIX}{module}.base_layer.weight": f"{module}.weight" for module in adapter.plan.ranks}
+    files.check(adapter.shapes, spare=copies)
+    for module, scale in adapter.plan.scales.items():
+        if saved.scales.get(module) != scale:
+            raise ValueError(
+                f"{folder} scales {module} by {saved.scales.get(module)} but this adapter by {scale}: "
+                "lora_alpha, alpha_pattern or use_rslora differ."
+            )
+    stored = {base: name for name, base in copies.items() if name in files.shapes}
+    for site in backbone.sites if stored else ():
+        for tile in site.shards["weight"].stored(backbone.mesh).tiles():
+            name = stored.get(tile.name)
+            if name and (files.shapes[name] != tile.shape or not files.matches(tile, name)):
+                raise ValueError(f"{folder} holds a {tile.name} that differs from this base model's.")
+    return files

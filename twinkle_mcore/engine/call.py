@@ -1,0 +1,185 @@
+"""One collective call: agree on the samples, run them, and hand each rank its results."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.engine import scoring
+from twinkle_mcore.engine.batch import pack
+from twinkle_mcore.engine.loss_inputs import LossKeywords
+from twinkle_mcore.engine.planner import Plan
+from twinkle_mcore.engine.routing import Routing
+from twinkle_mcore.engine.samples import Sample
+from twinkle_mcore.engine.schedule import run_schedule
+from twinkle_mcore.engine.scoring import SampleResult, Totals
+from twinkle_mcore.layers.adapter import AdapterWeights
+from twinkle_mcore.layers.context import TokenContext
+from twinkle_mcore.layers.head import HeadOptions, Scores
+from twinkle_mcore.layers.model import PackedModel
+from twinkle_mcore.runtime.mesh import DeviceMesh
+from twinkle_mcore.runtime.messages import Failure, gather_values, value_from
+from twinkle_mcore.runtime.seeds import derive_seed
+from twinkle_mcore.runtime.watchdog import note_progress
+
+
+class Summary(NamedTuple):
+    """What each rank tells the others about its samples."""
+
+    lengths: list[int]
+    checksum: int
+    labels: int
+    looks_unshifted: bool
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "Summary":
+        checksum = 0
+        for sample in samples:
+            for values in (sample.input_ids, sample.positions, sample.label_rows, sample.targets):
+                checksum = zlib.crc32(values.tobytes(), checksum)
+        labels = sum(len(sample.targets) for sample in samples)
+        return cls([len(sample) for sample in samples], checksum, labels, all(map(Sample.looks_unshifted, samples)))
+
+
+def by_data_rank(summaries: Sequence[Summary], mesh: DeviceMesh) -> list[Summary]:
+    first_ranks: dict[int, int] = {}
+    for rank, summary in enumerate(summaries):
+        peer = first_ranks.setdefault(mesh.data_rank_of(rank), rank)
+        if summary != summaries[peer]:
+            raise ValueError(
+                f"Ranks {peer} and {rank} hold one copy of the model between them, but were given different inputs. "
+                "Split batches by `mesh.data_rank`, as twinkle_mcore's DataLoader does."
+            )
+    return [summaries[first_ranks[data_rank]] for data_rank in range(mesh.data_world_size)]
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    adapter: AdapterWeights
+    head: HeadOptions
+    dropout_seed: int | None
+    return_logits: bool
+
+
+class Call:
+    def __init__(self, backbone: Backbone, plan: Plan, samples: list[Sample], options: PassOptions) -> None:
+        self._backbone, self._options, self._micro_batches = backbone, options, plan.micro_batches
+        self.predicts = options.head.predictions
+        self._routing = Routing(plan, backbone.groups.host_data)
+        running = self._routing.to_runners(samples)
+        self._batches = [
+            pack([running[item] for item in items], backbone.mesh, backbone.device) for items in plan.micro_batches
+        ]
+        self._outputs: dict[int, dict[str, Tensor]] = {}
+        self._sums: dict[int, Tensor] = {}
+        self._graphs: list[tuple[Tensor, dict[str, Tensor]]] = []
+        self._losses: list[Tensor] = []
+        self._error: Exception | None = None
+
+    def run(self, loss: Callable[..., Any], keywords: LossKeywords, loss_scale: float | None) -> None:
+        """Forward and loss for every micro-batch, and backward unless `loss_scale` is None."""
+        entries = self._routing.to_runners(keywords.by_sample)
+
+        def scaled_loss(index: int, scores: Scores) -> Tensor:
+            value = self._loss(index, *self._outputs_of(index, scores), loss, keywords, entries)
+            return value * (loss_scale or 1.0)
+
+        token_counts = [len(batch.input_ids) for batch in self._batches]
+        try:
+            run_schedule(self._backbone, token_counts, self._forward, scaled_loss, backward=loss_scale is not None)
+        finally:
+            self._backbone.release_gathered()
+
+    def forward_keeping_graphs(self) -> None:
+        (chunk,) = self._backbone.chunks
+        with torch.enable_grad():
+            self._graphs = [self._outputs_of(index, self._forward(index, chunk)) for index in range(len(self._batches))]
+        self._backbone.release_gathered()
+
+    def apply_loss(self, loss: Callable[..., Any], keywords: LossKeywords) -> None:
+        entries = self._routing.to_runners(keywords.by_sample)
+        with torch.enable_grad():
+            self._losses = [self._loss(i, *graph, loss, keywords, entries) for i, graph in enumerate(self._graphs)]
+
+    def backward(self, loss_scale: float) -> None:
+        self._graphs = []
+        while self._losses:
+            loss = self._losses.pop()
+            loss.backward(torch.full_like(loss, loss_scale))
+        self._backbone.release_gathered()
+
+    def _forward(self, index: int, chunk: PackedModel) -> Tensor | Scores:
+        note_progress()
+        batch, mesh, seed = self._batches[index], self._backbone.mesh, self._options.dropout_seed
+        cos, sin = self._backbone.rotary.tables(batch.positions, batch.segments, batch.segment_extents)
+        context = TokenContext(
+            layout=batch.layout,
+            cos=cos,
+            sin=sin,
+            adapter=self._options.adapter,
+            dropout_seed=None if seed is None else derive_seed(seed, index, mesh.data_rank, mesh.cp_rank),
+        )
+        return chunk(batch.input_ids, batch.label_rows, batch.targets, context, self._options.head)
+
+    def _outputs_of(self, index: int, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+        outputs = scoring.whole_sample_outputs(self._batches[index], scores, self._backbone.groups.cp)
+        returned = ("logps", "predictions", "logits") if self._options.return_logits else ("logps", "predictions")
+        self._outputs[index] = {name: outputs[name].detach() for name in returned if name in outputs}
+        return scoring.zero_loss(scores), outputs
+
+    def _loss(
+        self,
+        index: int,
+        zero: Tensor,
+        outputs: Mapping[str, Tensor],
+        loss: Callable[..., Any],
+        keywords: LossKeywords,
+        entries: list[Any],
+    ) -> Tensor:
+        batch = self._batches[index]
+        if self._error is not None or not any(len(sample.targets) for sample in batch.samples):
+            return zero
+        try:
+            own = keywords.joined([entries[item] for item in self._micro_batches[index]], self._backbone.device)
+            value, count = scoring.summed_loss(loss, batch, outputs, own)
+        except Exception as error:
+            # The other ranks are waiting for this one's backward pass, so the error is raised when the call ends.
+            self._error = error
+            return zero
+        self._sums[index] = torch.stack([value.detach(), count])
+        return zero + value
+
+    def results(self) -> tuple[Totals, list[SampleResult]]:
+        """The totals over all data ranks, and the results of the samples that this rank passed."""
+        groups, mesh = self._backbone.groups, self._backbone.mesh
+        keys = [(index, name) for index, outputs in self._outputs.items() for name in outputs]
+        host = scoring.to_host([*(self._outputs[index][name] for index, name in keys), *self._sums.values()])
+        arrays = dict(zip(keys, host, strict=False))
+        results: dict[int, SampleResult] = {}
+        for index, outputs in self._outputs.items():
+            own = {name: arrays[index, name] for name in outputs}
+            for row, item in enumerate(self._micro_batches[index]):
+                results[item] = scoring.sample_result(self._batches[index].samples[row], row, own)
+        speaks = mesh.tp_rank == mesh.cp_rank == 0 and mesh.pp_rank == mesh.pp_world_size - 1
+        totals = self._agree_on_totals(self._own_totals(host[len(keys) :]) if speaks else Totals())
+        results = value_from(mesh.pp_world_size - 1, results, groups.host_pp)
+        return totals, self._routing.to_homes([results[item] for item in range(len(results))])
+
+    def _own_totals(self, sums: Sequence[Any]) -> Totals:
+        samples = [sample for batch in self._batches for sample in batch.samples]
+        loss, units = (sum(float(pair[side]) for pair in sums) for side in (0, 1))
+        return Totals(loss, units, len(samples), sum(map(len, samples)), sum(len(s.targets) for s in samples))
+
+    def _agree_on_totals(self, own: Totals) -> Totals:
+        error, self._error = self._error, None
+        reports = gather_values((own, Failure.of(error) if error else None), self._backbone.groups.host_world)
+        if error is not None:
+            raise error
+        for _, failure in reports:
+            if failure is not None:
+                raise failure.exception()
+        return sum((totals for totals, _ in reports), Totals())

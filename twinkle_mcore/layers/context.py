@@ -1,0 +1,28 @@
+"""What travels with a micro-batch through the layers."""
+
+from dataclasses import dataclass
+
+from megatron.core.packed_seq_params import PackedSeqParams
+from torch import Tensor, nn
+
+from twinkle_kernels import AttentionLayout
+from twinkle_mcore.layers.adapter import AdapterWeights
+from twinkle_mcore.runtime.seeds import derive_seed
+
+
+@dataclass(kw_only=True)
+class TokenContext(PackedSeqParams):
+    """No layer keeps state between calls, so a recomputed layer sees exactly what its first run saw."""
+
+    layout: AttentionLayout
+    cos: Tensor
+    sin: Tensor
+    adapter: AdapterWeights
+    dropout_seed: int | None  # None switches dropout off
+
+    def dropout(self, module: nn.Module, shard: int = 0) -> tuple[float, int]:
+        """The LoRA dropout rate at a module, and the seed of its masks."""
+        rate = self.adapter.lora[module].dropout
+        if self.dropout_seed is None or not rate:
+            return 0.0, 0
+        return rate, derive_seed(self.dropout_seed, module.site_name, shard)

@@ -1,0 +1,34 @@
+"""Megatron's HybridModel, called with a packed micro-batch."""
+
+from typing import Any
+
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from torch import Tensor
+
+from twinkle_mcore.layers.context import TokenContext
+from twinkle_mcore.layers.embedding import embed
+from twinkle_mcore.layers.head import HeadOptions, Scores, score_labels
+
+
+class PackedModel(HybridModel):
+    """One pipeline chunk. The last returns `Scores`; the others return hidden states."""
+
+    def setup_embeddings_and_output_layer(self) -> None:
+        """Nothing to copy between stages: both ends of a tied pipeline load the same tensor."""
+
+    def forward(
+        self, input_ids: Tensor, label_rows: Tensor, targets: Tensor, context: TokenContext, options: HeadOptions
+    ) -> Tensor | Scores:
+        def score(hidden_states: Tensor, output_weight: Tensor | None, **_unused: Any) -> Scores:
+            hidden, norm = hidden_states.squeeze(1), self.decoder.final_norm
+            return score_labels(hidden, norm, self.output_layer, output_weight, label_rows, targets, context, options)
+
+        hidden = None
+        if self.pre_process:
+            hidden = embed(self.embedding.word_embeddings, input_ids, context).unsqueeze(1)
+            if self.config.recompute_granularity == "full" and not hidden.requires_grad:
+                # Megatron recomputes a layer, and so reaches its adapter, only if its input needs a gradient.
+                hidden = hidden.detach().requires_grad_()
+        return super().forward(
+            input_ids[None], None, None, decoder_input=hidden, packed_seq_params=context, output_processor=score
+        )

@@ -1,0 +1,135 @@
+"""Turn the arguments of a forward call into an engine `Call`, and its results into a ModelOutput."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.data_format import IGNORE_INDEX
+from twinkle_mcore.engine.call import Call, PassOptions, Summary, by_data_rank
+from twinkle_mcore.engine.loss_inputs import LossKeywords
+from twinkle_mcore.engine.memory import MemoryPolicy
+from twinkle_mcore.engine.planner import plan_call
+from twinkle_mcore.engine.samples import Sample, read_samples, split_rows
+from twinkle_mcore.engine.scoring import SampleResult, Totals
+from twinkle_mcore.layers.adapter import AdapterWeights
+from twinkle_mcore.layers.head import HeadOptions
+from twinkle_mcore.model.options import check_temperature
+from twinkle_mcore.model.slot import Slot
+from twinkle_mcore.runtime.checks import positive_int
+from twinkle_mcore.runtime.messages import together
+from twinkle_mcore.runtime.seeds import derive_seed
+
+type Rows = list[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    inputs: Any
+    micro_batch_size: int | None
+    temperature: float
+    return_logits: bool
+    labels_shifted: bool | None
+    loss_keywords: Mapping[str, Any] | None = None  # None where the loss comes in a later call
+    disable_lora: bool = False
+
+    @property
+    def is_training(self) -> bool:
+        return self.method != "forward_only"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    slot: Slot
+    call: Call
+    rows: Rows
+    keywords: LossKeywords | None
+
+    def run(self, loss_scale: float | None) -> None:
+        assert self.keywords is not None
+        self.call.run(self.slot.loss, self.keywords, loss_scale)
+
+    def results(self) -> tuple[dict[str, Any], Totals]:
+        totals, samples = self.call.results()
+        output = {
+            "loss": totals.mean_loss,
+            "logps": _column(samples, "logps"),
+            "logits": _column(samples, "logits") or None,
+        }
+        if self.call.predicts:
+            output["predictions"] = _column(samples, "predictions")
+        return output, totals
+
+
+def _column(samples: Sequence[SampleResult], name: str) -> list[torch.Tensor]:
+    return [torch.from_numpy(value) for sample in samples if (value := getattr(sample, name)) is not None]
+
+
+def prepare(
+    request: Request, slot: Slot, backbone: Backbone, memory: MemoryPolicy, template: Callable[[], Any], seed: int
+) -> Prepared:
+    """Collective: if any rank's arguments are bad, every rank raises before the model runs."""
+
+    def read() -> tuple[Rows, list[Sample], LossKeywords | None]:
+        check_temperature(request.temperature)
+        if request.micro_batch_size is not None:
+            positive_int("micro_batch_size", request.micro_batch_size)
+        rows = _encoded_rows(request, slot, template)
+        samples = read_samples(
+            rows,
+            backbone.architecture.config.vocab_size,
+            shifted=request.labels_shifted is not False,
+            need_labels=request.method == "forward_backward",
+            ignore_index=getattr(slot.loss, "ignore_index", IGNORE_INDEX),
+        )
+        keywords = request.loss_keywords
+        return rows, samples, None if keywords is None else LossKeywords(slot.loss, keywords, len(samples))
+
+    action = f"{request.method} of adapter {slot.name!r}"
+    (rows, samples, keywords), summaries = together(
+        action, backbone.groups.host_world, read, lambda read: Summary.of(read[1])
+    )
+    summaries = by_data_rank(summaries, backbone.mesh)
+    _check_whole_batch(summaries, request.labels_shifted)
+    lengths = [summary.lengths for summary in summaries]
+    plan = plan_call(lengths, backbone.mesh, memory.token_budget(), request.micro_batch_size)
+    kept_batches = len(plan.micro_batches) if request.method == "forward" else 1
+    memory.choose_recompute(plan.most_tokens * kept_batches if request.is_training else 0)
+    head = HeadOptions(
+        temperature=request.temperature,
+        entropy=getattr(slot.loss, "require_entropy", False),
+        predictions=any(getattr(metric, "require_predictions", False) for metric in slot.metrics[request.is_training]),
+        logits=request.return_logits or getattr(slot.loss, "require_logits", False),
+    )
+    dropout_seed = derive_seed(seed, slot.cur_step) if request.is_training else None
+    weights = AdapterWeights() if request.disable_lora else slot.weights
+    options = PassOptions(weights, head, dropout_seed, request.return_logits)
+    return Prepared(slot, Call(backbone, plan, samples, options), rows, keywords)
+
+
+def _encoded_rows(request: Request, slot: Slot, template: Callable[[], Any]) -> Rows:
+    rows = split_rows(request.inputs)
+    chats = [index for index, row in enumerate(rows) if row.get("input_ids") is None]
+    if chats:
+        if request.labels_shifted is False:
+            raise ValueError("labels_shifted=False is for rows that have `input_ids`; a template shifts its labels.")
+        features = template().batch_encode([rows[index] for index in chats])
+        if len(features) != len(chats):
+            raise ValueError("The template split or dropped a chat. Encode the chats before passing them to the model.")
+        for index, feature in zip(chats, features, strict=True):
+            rows[index] = feature
+    return split_rows(slot.processor(rows)) if slot.processor and rows else rows
+
+
+def _check_whole_batch(summaries: Sequence[Summary], labels_shifted: bool | None) -> None:
+    if not any(summary.lengths for summary in summaries):
+        raise ValueError("`inputs` is empty.")
+    labelled = any(summary.labels for summary in summaries)
+    if labels_shifted is None and labelled and all(summary.looks_unshifted for summary in summaries):
+        raise ValueError(
+            "The labels equal `input_ids`, so they look unshifted, but labels[i] must be the token after input_ids[i]. "
+            "Pass labels_shifted=False for Hugging Face's form, or labels_shifted=True if they are shifted."
+        )

@@ -1,0 +1,543 @@
+"""The facade. It checks arguments and keeps the slots; the engine does the arithmetic."""
+
+import contextlib
+import copy
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from twinkle_mcore.bridge.architecture import Architecture, read_config
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.bridge.lora import LoraAdapter
+from twinkle_mcore.bridge.lora_config import LoraPlan, lora_config_from
+from twinkle_mcore.bridge.shards import Piece, counted_tiles
+from twinkle_mcore.bridge.sources import TensorFiles
+from twinkle_mcore.checkpoint.assembly import assemble_all
+from twinkle_mcore.checkpoint.weights import holds_adapter, saved_lora_config, verify_checkpoint
+from twinkle_mcore.engine.loss_inputs import LossKeywords
+from twinkle_mcore.engine.memory import MemoryPolicy
+from twinkle_mcore.engine.optimizers import OptimizerRecipe
+from twinkle_mcore.engine.schedulers import SchedulerRecipe
+from twinkle_mcore.engine.scoring import Totals
+from twinkle_mcore.engine.training import TrainingState
+from twinkle_mcore.loss import LOSSES
+from twinkle_mcore.metric import METRICS
+from twinkle_mcore.model import options
+from twinkle_mcore.model.calls import Prepared, Request, prepare
+from twinkle_mcore.model.slot import Slot, StateOptions
+from twinkle_mcore.model.storage import Storage
+from twinkle_mcore.runtime import session
+from twinkle_mcore.runtime.checks import positive_int
+from twinkle_mcore.runtime.components import build_component, find_class
+from twinkle_mcore.runtime.device import compute_dtype, keep_freed_host_memory, select_device
+from twinkle_mcore.runtime.groups import MeshGroups
+from twinkle_mcore.runtime.hub import hub_name, resolve_model
+from twinkle_mcore.runtime.log import get_logger
+from twinkle_mcore.runtime.mesh import DeviceMesh
+from twinkle_mcore.runtime.messages import together, value_from
+from twinkle_mcore.runtime.watchdog import watched
+from twinkle_mcore.template import TEMPLATES, Template
+
+type Location = str | os.PathLike[str]
+
+
+class TwinkleModel:
+    """A Hugging Face checkpoint as a Megatron-core model. docs/api.md describes every method.
+
+    On a mesh, every rank makes the same calls in the same order.
+    """
+
+    def __init__(
+        self,
+        model_id: Location,
+        config: Any = None,
+        ddp_config: Any = None,
+        device_mesh: DeviceMesh | None = None,
+        mixed_precision: str = "auto",
+        load_weights: bool = True,
+        recompute_granularity: str | None = "auto",
+        recompute_method: str | None = "uniform",
+        recompute_num_layers: int | None = 1,
+        recompute_modules: Sequence[str] | None = None,
+        *,
+        remote_group: str | None = None,
+        use_distributed_optimizer: bool = True,
+        offload_optimizer: bool = False,
+        sequence_parallel: bool | None = None,
+        requires_grad: bool = True,
+        token_budget: int | None = None,
+        tokenizer_id: Location | None = None,
+        seed: int | None = None,
+    ) -> None:
+        if remote_group is not None:
+            raise ValueError("remote_group has no meaning in local mode; leave it out.")
+        options.check_recompute(recompute_granularity, recompute_method, recompute_num_layers, recompute_modules)
+        budget = None if token_budget is None else positive_int("token_budget", token_budget)
+        ddp_config = options.ddp_config_from(ddp_config, use_distributed_optimizer)
+        mesh = device_mesh or session.default_mesh()
+        if sequence_parallel is not None:
+            mesh = replace(mesh, sequence_parallel=sequence_parallel)
+        mesh.check_process_count()
+        self.model_id, self.device_mesh = os.fspath(model_id), mesh
+        self.device = select_device(mesh.device_type or session.default_device_type())
+        self.dtype = compute_dtype(mixed_precision, self.device)
+        self._seed = session.default_seed() if seed is None else seed
+        self._tokenizer_id = tokenizer_id or model_id
+        self._groups = MeshGroups(mesh, self.device)
+        self._state_options = StateOptions(ddp_config, offload_optimizer, requires_grad)
+
+        def read_architecture() -> Architecture:
+            architecture = Architecture.of(config or read_config(resolve_model(model_id, weights=False)))
+            architecture.check_mesh(mesh)
+            return architecture
+
+        architecture = self._together("reading the config", read_architecture)
+        folder = self._together("fetching the model", lambda: resolve_model(model_id, weights=load_weights))
+        selective = {"recompute_granularity": "selective", "recompute_modules": list(recompute_modules or ["mlp"])}
+        with watched():
+            recompute = selective if recompute_granularity == "selective" else {}
+            self._backbone = Backbone(architecture, self._groups, self.dtype, **recompute)
+            if load_weights:
+                self._backbone.load(self._together("opening weights", lambda: TensorFiles.of_model(folder)))
+            else:
+                self._backbone.randomize(self._seed)
+        if self.device.type == "cpu":
+            keep_freed_host_memory()
+        self._memory = MemoryPolicy(
+            self._backbone, budget, recompute_granularity, recompute_method or "uniform", recompute_num_layers or 1
+        )
+        self._storage = Storage(self._backbone, folder, hub_name(model_id))
+        self._slots = {"": Slot("", None, self._backbone, self._state_options)}
+        self._default_template: Template | None = None
+        self._open_call: Prepared | None = None
+        self._open_totals: Totals | None = None
+
+    @property
+    def config(self) -> Any:
+        """The Hugging Face config."""
+        return self._backbone.architecture.config
+
+    @property
+    def model(self) -> list[Any]:
+        """This rank's Megatron `HybridModel` chunks."""
+        return self._backbone.chunks
+
+    # Adapters and components
+
+    @watched()
+    def add_adapter_to_model(self, adapter_name: str, config_or_dir: Any, gradient_accumulation_steps: int = 1) -> None:
+        """Add LoRA from a `LoraConfig`, a dict or a saved adapter. It becomes the default adapter."""
+        folder = self._open_checkpoint(config_or_dir) if isinstance(config_or_dir, str | os.PathLike) else None
+        slot = self._new_slot(adapter_name, folder or config_or_dir, gradient_accumulation_steps)
+        if folder is not None:
+            self._storage.load(slot, folder, with_state=False)
+        self._register(slot)
+
+    def set_loss(self, loss_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
+        self._slot(adapter_name).loss = build_component(loss_cls, LOSSES, "loss", **kwargs)
+
+    def set_optimizer(self, optimizer_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
+        self._slot(adapter_name).set_optimizer(OptimizerRecipe.of(optimizer_cls, kwargs))
+
+    def set_lr_scheduler(self, scheduler_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
+        self._slot(adapter_name).set_scheduler(SchedulerRecipe.of(scheduler_cls, kwargs))
+
+    def set_template(self, template_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
+        if isinstance(find_class(template_cls, TEMPLATES, "template"), type):
+            kwargs.setdefault("model_id", self._tokenizer_id)
+        self._slot(adapter_name).template = build_component(template_cls, TEMPLATES, "template", **kwargs)
+
+    def set_processor(self, processor_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
+        """A collator: it gets a call's encoded rows, and returns rows or one padded dict."""
+        self._slot(adapter_name).processor = build_component(
+            processor_cls, {"InputProcessor": None}, "processor", **kwargs
+        )
+
+    def apply_patch(self, patch_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
+        """Call the patch on each of this rank's Megatron chunks, which all adapters share."""
+        self._slot(adapter_name)
+        patch = build_component(patch_cls, {}, "patch", **kwargs)
+        for chunk in self.model:
+            patch(chunk)
+
+    def add_metric(
+        self, metric_cls: Any, is_training: bool | None = None, *, adapter_name: str | None = None, **kwargs: Any
+    ) -> None:
+        slot, metric = self._slot(adapter_name), build_component(metric_cls, METRICS, "metric", **kwargs)
+        if is_training is None:
+            slot.add_metric(copy.deepcopy(metric), False)
+        slot.add_metric(metric, is_training is not False)
+
+    @watched()
+    def calculate_metric(self, is_training: bool, *, adapter_name: str | None = None) -> dict[str, Any]:
+        """Every metric over all data ranks since the last call."""
+        values: dict[str, Any] = {}
+        for metric in self._slot(adapter_name).metrics[bool(is_training)]:
+            values |= metric.calculate()
+            metric.reset()
+        return values
+
+    # Forward and backward
+
+    @watched()
+    def forward_backward(
+        self,
+        *,
+        inputs: Any,
+        micro_batch_size: int | None = None,
+        temperature: float = 1.0,
+        return_logits: bool = False,
+        labels_shifted: bool | None = None,
+        gradient_accumulation_steps: int | None = None,
+        adapter_name: str | None = None,
+        **loss_kwargs: Any,
+    ) -> dict[str, Any]:
+        """Add the samples' gradients. Returns `loss` over all data ranks, and this rank's `logps` and `logits`."""
+        slot, state = self._trainable(adapter_name, gradient_accumulation_steps)
+        request = Request(
+            "forward_backward", inputs, micro_batch_size, temperature, return_logits, labels_shifted, loss_kwargs
+        )
+        prepared = self._prepare(request, slot)
+        with state.accumulating(overlap=slot.closes_window(calls_ahead=1)):
+            prepared.run(state.loss_scale.value)
+            output, totals = prepared.results()
+        slot.count_backward(totals)
+        slot.record_call(True, prepared.rows, output, totals)
+        return output
+
+    @watched()
+    def forward_only(
+        self,
+        *,
+        inputs: Any,
+        micro_batch_size: int | None = None,
+        temperature: float = 1.0,
+        return_logits: bool = False,
+        labels_shifted: bool | None = None,
+        disable_lora: bool = False,
+        adapter_name: str | None = None,
+        **loss_kwargs: Any,
+    ) -> dict[str, Any]:
+        """The same result without gradients or dropout. It feeds the evaluation metrics."""
+        slot = self._slot(adapter_name)
+        request = Request(
+            "forward_only",
+            inputs,
+            micro_batch_size,
+            temperature,
+            return_logits,
+            labels_shifted,
+            loss_kwargs,
+            disable_lora,
+        )
+        prepared = self._prepare(request, slot)
+        prepared.run(None)
+        output, totals = prepared.results()
+        slot.record_call(False, prepared.rows, output, totals)
+        return output
+
+    @watched()
+    def forward(
+        self,
+        *,
+        inputs: Any,
+        micro_batch_size: int | None = None,
+        temperature: float = 1.0,
+        return_logits: bool = False,
+        labels_shifted: bool | None = None,
+        adapter_name: str | None = None,
+    ) -> dict[str, Any]:
+        """The first third of `forward_backward`. All the samples' activations are kept until `backward`."""
+        if self.device_mesh.pp_world_size > 1:
+            raise RuntimeError("A pipeline interleaves forward and backward passes: call forward_backward instead.")
+        slot = self._trainable(adapter_name)[0] if self._state_options.trainable else self._slot(adapter_name)
+        self._open_call = self._open_totals = None
+        prepared = self._prepare(
+            Request("forward", inputs, micro_batch_size, temperature, return_logits, labels_shifted), slot
+        )
+        prepared.call.forward_keeping_graphs()
+        self._open_call = prepared
+        return prepared.results()[0] | {"loss": None}
+
+    @watched()
+    def calculate_loss(self, *, adapter_name: str | None = None, **loss_kwargs: Any) -> float:
+        prepared, self._open_totals = self._continued("calculate_loss", adapter_name), None
+        slot = prepared.slot
+        keywords = self._together("calculate_loss", lambda: LossKeywords(slot.loss, loss_kwargs, len(prepared.rows)))
+        prepared.call.apply_loss(slot.loss, keywords)
+        output, self._open_totals = prepared.results()
+        slot.record_call(True, prepared.rows, output, self._open_totals)
+        return self._open_totals.mean_loss
+
+    @watched()
+    def backward(self, *, gradient_accumulation_steps: int | None = None, adapter_name: str | None = None) -> None:
+        prepared, totals = self._continued("backward", adapter_name), self._open_totals
+        if totals is None:
+            raise RuntimeError("Call calculate_loss between forward and backward.")
+        slot, state = self._trainable(prepared.slot.name, gradient_accumulation_steps)
+        self._open_call = self._open_totals = None
+        with state.accumulating(overlap=False):
+            prepared.call.backward(state.loss_scale.value)
+        slot.count_backward(totals)
+
+    # The optimizer step. With gradient accumulation these act only at the end of a window.
+
+    @watched()
+    def clip_grad_norm(
+        self,
+        max_grad_norm: float | None = options.DEFAULT_CLIP,
+        norm_type: float = 2,
+        *,
+        gradient_accumulation_steps: int | None = None,
+        adapter_name: str | None = None,
+    ) -> float | None:
+        """Return the global norm before clipping, or None inside a window."""
+        options.check_clip(max_grad_norm, float(norm_type))
+        slot, state = self._trainable(adapter_name, gradient_accumulation_steps)
+        if max_grad_norm is options.DEFAULT_CLIP and slot.optimizer.clip_grad is not None:
+            max_grad_norm = slot.optimizer.clip_grad
+        return state.clip(max_grad_norm, float(norm_type)) if slot.closes_window() else None
+
+    @watched()
+    def step(
+        self,
+        optim_params: Mapping[str, Any] | None = None,
+        *,
+        gradient_accumulation_steps: int | None = None,
+        adapter_name: str | None = None,
+    ) -> None:
+        slot, state = self._trainable(adapter_name, gradient_accumulation_steps)
+        options.check_overrides(optim_params or {}, state.optimizer.defaults)
+        if slot.closes_window():
+            self._before_weights_change(slot)
+            slot.record_step(state.step(optim_params or {}))
+
+    def zero_grad(self, *, gradient_accumulation_steps: int | None = None, adapter_name: str | None = None) -> None:
+        slot, state = self._trainable(adapter_name, gradient_accumulation_steps)
+        if slot.closes_window() or state.is_spoiled:
+            state.zero_grad()
+
+    def lr_step(
+        self,
+        *,
+        gradient_accumulation_steps: int | None = None,
+        adapter_name: str | None = None,
+        **scheduler_kwargs: Any,
+    ) -> None:
+        slot, state = self._trainable(adapter_name, gradient_accumulation_steps)
+        if slot.closes_window():
+            state.advance_scheduler(**scheduler_kwargs)
+
+    @watched()
+    def clip_grad_and_step(
+        self,
+        max_grad_norm: float | None = options.DEFAULT_CLIP,
+        norm_type: float = 2,
+        *,
+        optim_params: Mapping[str, Any] | None = None,
+        gradient_accumulation_steps: int | None = None,
+        adapter_name: str | None = None,
+    ) -> None:
+        name = self._trainable(adapter_name, gradient_accumulation_steps)[0].name
+        self.clip_grad_norm(max_grad_norm, norm_type, adapter_name=name)
+        self.step(optim_params, adapter_name=name)
+        self.zero_grad(adapter_name=name)
+        self.lr_step(adapter_name=name)
+
+    # Saving, loading and looking inside
+
+    @watched()
+    def save(
+        self,
+        name: str | None = None,
+        output_dir: Location | None = None,
+        interval: int = 1,
+        save_optimizer: bool = False,
+        merge_lora: bool = False,
+        consumed_train_samples: int = 0,
+        *,
+        background: bool = False,
+        adapter_name: str | None = None,
+    ) -> str | None:
+        """Write a PEFT adapter or a Hugging Face model, whole or not at all, and return its folder."""
+        slot = self._trainable(adapter_name)[0] if save_optimizer else self._slot(adapter_name)
+        if slot.cur_step % positive_int("interval", interval):
+            return None
+        path = os.path.expanduser(os.path.join(output_dir or "output", name or f"checkpoint-step-{slot.cur_step}"))
+
+        def save_tokenizer(folder: Path) -> None:
+            with contextlib.suppress(FileNotFoundError):  # a model may come without one
+                self._template(slot).save(folder)
+
+        self._storage.save(
+            slot,
+            Path(path).resolve(),
+            save_tokenizer,
+            merge=merge_lora,
+            with_state=save_optimizer,
+            consumed=int(consumed_train_samples),
+            background=background,
+        )
+        return path
+
+    @watched()
+    def wait_for_save(self) -> None:
+        """Return when a background save is in place, or raise what stopped it."""
+        self._storage.saver.wait()
+
+    @watched()
+    def load(
+        self,
+        name: Location,
+        output_dir: Location | None = None,
+        load_optimizer: bool = False,
+        *,
+        adapter_name: str | None = None,
+    ) -> None:
+        """Read `output_dir/name`, else `name` as a path, else as a hub id."""
+        self.wait_for_save()
+        saved = Path(output_dir or "output", name).expanduser()
+        as_named = output_dir is None and Path(name).expanduser().is_dir()
+        location = saved if saved.is_dir() and not as_named else name
+        if load_optimizer:
+            self.resume_from_checkpoint(location, adapter_name=adapter_name)
+        else:
+            self._load(self._open_checkpoint(location), adapter_name, with_state=False)
+
+    @watched()
+    def resume_from_checkpoint(
+        self, checkpoint_dir: Location, *, resume_only_model: bool = False, adapter_name: str | None = None
+    ) -> dict[str, int]:
+        """Go on from a checkpoint saved on any mesh. Set the optimizer and the scheduler first."""
+        folder = self._open_checkpoint(checkpoint_dir, with_state=not resume_only_model)
+        progress = self._storage.progress(folder)
+        slot = self._load(folder, adapter_name, with_state=not resume_only_model)
+        if not resume_only_model:
+            slot.cur_step, slot.accumulation_steps = progress["cur_step"], progress["gradient_accumulation_steps"]
+        return progress
+
+    @watched()
+    def get_state_dict(self, *, adapter_name: str | None = None) -> dict[str, Tensor]:
+        """Whole fp32 copies of the trainable tensors on every rank, named as in their saved files."""
+        slot = self._slot(adapter_name)
+        return self._whole_tensors(slot, slot.exact_pieces())
+
+    @watched()
+    def get_gradients(self, *, adapter_name: str | None = None) -> dict[str, Tensor]:
+        """Like `get_state_dict`, for the unclipped gradient of the mean loss since the last `zero_grad`."""
+        slot, state = self._trainable(adapter_name)
+        return self._whole_tensors(slot, state.mean_gradients())
+
+    def get_train_configs(self, *, adapter_name: str | None = None) -> str:
+        slot = self._slot(adapter_name)
+        settings = {
+            "model": f"{self.model_id} ({self.config.model_type}, {self._backbone.weight_count:,} weights)",
+            "runs on": f"{self.device.type}, {self.device_mesh}, {str(self.dtype).removeprefix('torch.')}",
+            **slot.summary(),
+            "token budget": self._memory.token_budget(),
+        }
+        return "\n".join(f"{name}: {value}" for name, value in settings.items())
+
+    def _together[T](self, action: str, work: Callable[[], T]) -> T:
+        return together(action, self._groups.host_world, work)[0]
+
+    def _slot(self, adapter_name: str | None) -> Slot:
+        name = next(reversed(self._slots)) if adapter_name is None else adapter_name
+        if name not in self._slots:
+            raise ValueError(f"There is no adapter {name!r}. This model has {list(self._slots)[1:] or 'none'}.")
+        return self._slots[name]
+
+    def _trainable(self, adapter_name: str | None, accumulation_steps: int | None = None) -> tuple[Slot, TrainingState]:
+        slot = self._slot(adapter_name)
+        self._refuse_changing_base(slot)
+        slot.set_accumulation(accumulation_steps)
+        return slot, slot.training_state()
+
+    def _refuse_changing_base(self, slot: Slot) -> None:
+        if slot.adapter is None and len(self._slots) > 1:
+            raise ValueError("adapter_name='' would change the base weights under this model's adapters.")
+
+    def _new_slot(self, name: str, source: Any, accumulation_steps: int) -> Slot:
+        def plan() -> LoraPlan:
+            if not name or not isinstance(name, str):
+                raise ValueError("An adapter needs a name that is not empty; '' is the base model.")
+            if name in self._slots:
+                raise ValueError(f"There is already an adapter {name!r}.")
+            positive_int("gradient_accumulation_steps", accumulation_steps)
+            config = saved_lora_config(source) if isinstance(source, Path) else source
+            return LoraPlan(
+                lora_config_from(config) if isinstance(config, Mapping) else config, self._backbone.architecture
+            )
+
+        adapter = LoraAdapter(self._together("add_adapter_to_model", plan), self._backbone)
+        slot = Slot(name, adapter, self._backbone, self._state_options)
+        slot.set_accumulation(accumulation_steps)
+        if self._state_options.trainable:
+            slot.training_state()
+        slot.fill(adapter.initial_factors(self._seed), only=adapter.factor_shards)
+        return slot
+
+    def _register(self, slot: Slot) -> None:
+        base = self._slots[""]
+        if len(self._slots) == 1:
+            self._before_weights_change(base)
+            if base.state is not None and base.state.steps:
+                get_logger().warning("The base model has been trained. Save it too: the adapter will need it.")
+            elif base.optimizer is not base.default_optimizer or base.scheduler is not None:
+                get_logger().warning("An adapter has its own optimizer and scheduler: set them after adding it.")
+            base.drop_training_state()
+        self._slots[slot.name] = slot
+
+    def _template(self, slot: Slot) -> Template:
+        if slot.template is None and self._default_template is None:
+            self._default_template = Template(self._tokenizer_id)
+        return slot.template or self._default_template
+
+    def _prepare(self, request: Request, slot: Slot) -> Prepared:
+        trained = (shape for own in self._slots.values() if own.state for shape in own.shapes.values())
+        self._memory.trained_weights = sum(map(math.prod, trained))
+        return prepare(request, slot, self._backbone, self._memory, lambda: self._template(slot), self._seed)
+
+    def _continued(self, method: str, adapter_name: str | None) -> Prepared:
+        if self._open_call is None or adapter_name not in (None, self._open_call.slot.name):
+            raise RuntimeError(f"Call forward, with the same adapter, before {method}.")
+        return self._open_call
+
+    def _before_weights_change(self, slot: Slot) -> None:
+        self._storage.saver.wait_until_read()
+        if self._open_call is not None and self._open_call.slot is slot:
+            self._open_call = self._open_totals = None
+
+    def _open_checkpoint(self, location: Location, with_state: bool = False) -> Path:
+        self.wait_for_save()
+        folder = self._together("finding a checkpoint", lambda: resolve_model(location))
+        verify_checkpoint(folder, self._groups, with_state)
+        return folder
+
+    def _load(self, folder: Path, adapter_name: str | None, with_state: bool) -> Slot:
+        has_no_such = len(self._slots) == 1 if adapter_name is None else adapter_name not in self._slots
+        is_new = has_no_such and holds_adapter(folder)
+        slot = self._new_slot(adapter_name or "default", folder, 1) if is_new else self._slot(adapter_name)
+        self._refuse_changing_base(slot)
+        self._before_weights_change(slot)
+        self._storage.load(slot, folder, with_state)
+        if is_new:
+            self._register(slot)
+        return slot
+
+    def _whole_tensors(self, slot: Slot, pieces: Sequence[Piece]) -> dict[str, Tensor]:
+        group = self._groups.host_world
+        return value_from(0, assemble_all(counted_tiles(pieces, self.device_mesh), slot.shapes, group), group)
+
+
+class MegatronModel(TwinkleModel):
+    """The backend under the name of its engine."""
+
+
+class TransformersModel(TwinkleModel):
+    """The same backend, under the name that Twinkle programs use for Hugging Face models."""

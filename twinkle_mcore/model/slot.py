@@ -1,0 +1,138 @@
+"""Everything that belongs to one adapter name. The name '' is the base model, trained whole."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.bridge.lora import LoraAdapter
+from twinkle_mcore.bridge.shards import Piece, Shard
+from twinkle_mcore.bridge.sources import Source, fill_pieces
+from twinkle_mcore.engine.optimizers import OptimizerRecipe
+from twinkle_mcore.engine.schedulers import SchedulerRecipe
+from twinkle_mcore.engine.scoring import Totals
+from twinkle_mcore.engine.training import StepReport, TrainingState
+from twinkle_mcore.layers.adapter import AdapterWeights
+from twinkle_mcore.loss import CrossEntropyLoss
+from twinkle_mcore.metric import LossMetric, Metric, TrainMetric
+from twinkle_mcore.runtime.checks import positive_int
+from twinkle_mcore.runtime.log import get_logger
+from twinkle_mcore.runtime.messages import gather_values
+
+
+@dataclass(frozen=True)
+class StateOptions:
+    ddp_config: Any
+    offload: bool
+    trainable: bool
+
+
+class Slot:
+    def __init__(self, name: str, adapter: LoraAdapter | None, backbone: Backbone, options: StateOptions) -> None:
+        self.name, self.adapter, self._backbone, self._options = name, adapter, backbone, options
+        self.weights = adapter.weights if adapter else AdapterWeights()
+        self.shards: list[Shard] = (adapter or backbone).shards
+        self.shapes = (adapter or backbone).shapes
+        self.loss: Callable[..., Any] = CrossEntropyLoss(reduction="sum")
+        self.template: Any = None
+        self.processor: Callable[[Any], Any] | None = None
+        self.metrics: dict[bool, list[Any]] = {True: [LossMetric(), TrainMetric()], False: [LossMetric()]}
+        self.optimizer = self.default_optimizer = OptimizerRecipe.of("default", {})
+        self.scheduler: SchedulerRecipe | None = None
+        self.state: TrainingState | None = None
+        self.cur_step, self.accumulation_steps = 0, 1
+
+    def training_state(self) -> TrainingState:
+        """Made on first use for the base model, whose state is large and is not needed under an adapter."""
+        if not self._options.trainable:
+            raise RuntimeError("This model was made with requires_grad=False, so it cannot be trained.")
+        if self.state is None:
+            self.state = TrainingState(self.shards, self._backbone, self._options.ddp_config, self._options.offload)
+            self.state.set_optimizer(self.optimizer, self.scheduler)
+        return self.state
+
+    def drop_training_state(self) -> None:
+        if self.state is not None:
+            self.state.gradients.close()
+            self.state = None
+
+    def set_optimizer(self, recipe: OptimizerRecipe) -> None:
+        if recipe.needs_whole_matrices and (self.adapter is None or self._backbone.mesh.world_size > 1):
+            raise ValueError(f"{recipe.name} needs whole, unfused matrices, so it trains only LoRA on one device.")
+        self._try_out(recipe, self.scheduler)
+        self.optimizer = recipe
+        if self.state is not None:
+            if self.state.steps:
+                get_logger().warning("set_optimizer starts afresh: the old optimizer's state is dropped.")
+            self.state.set_optimizer(recipe, self.scheduler)
+
+    def set_scheduler(self, recipe: SchedulerRecipe) -> None:
+        self._try_out(self.optimizer, recipe)
+        self.scheduler = recipe
+        if self.state is not None:
+            self.state.set_scheduler(recipe)
+
+    def _try_out(self, optimizer: OptimizerRecipe, scheduler: SchedulerRecipe | None) -> None:
+        """Bad options fail here, and not at the first step."""
+        if not self._options.trainable:
+            self.training_state()
+        trial = optimizer.build([torch.zeros(1, 1)], [], torch.device("cpu"))
+        if scheduler is not None:
+            scheduler.build(trial, optimizer.min_lr)
+
+    def set_accumulation(self, steps: int | None) -> None:
+        if steps is not None:
+            self.accumulation_steps = positive_int("gradient_accumulation_steps", steps)
+
+    def closes_window(self, calls_ahead: int = 0) -> bool:
+        return (self.cur_step + calls_ahead) % self.accumulation_steps == 0
+
+    def count_backward(self, totals: Totals) -> None:
+        self.training_state().window += totals
+        self.cur_step += 1
+
+    def summary(self) -> dict[str, object]:
+        weights = f"{sum(map(math.prod, self.shapes.values())):,} weights"
+        lora = self.adapter.plan.config if self.adapter else None
+        return {
+            "trains": f"LoRA {self.name!r}, r={lora.r}, alpha={lora.lora_alpha}, {weights}" if lora else "all weights",
+            "loss": type(self.loss).__name__,
+            "optimizer": f"{self.optimizer.name} {self.optimizer.options}",
+            "scheduler": f"{self.scheduler.name} {self.scheduler.options}" if self.scheduler else "none",
+            "gradient accumulation steps": self.accumulation_steps,
+        }
+
+    def stored_pieces(self) -> list[Piece]:
+        return [shard.stored(self._backbone.mesh) for shard in self.shards]
+
+    def exact_pieces(self) -> list[Piece]:
+        """The weights at their highest precision."""
+        return self.stored_pieces() if self.state is None else self.state.masters
+
+    def fill(self, source: Source, only: Sequence[Shard] | None = None) -> None:
+        """Set the weights and their masters, so that the next step cannot bring old values back."""
+        pieces = self.stored_pieces() + (self.state.masters if self.state else [])
+        wanted = set(self.shards if only is None else only)
+        fill_pieces([piece for piece in pieces if piece.shard in wanted], source)
+
+    def add_metric(self, metric: Any, is_training: bool) -> None:
+        if isinstance(metric, Metric):
+            metric.gather = lambda value: gather_values(value, self._backbone.groups.host_data)
+        self.metrics[is_training].append(metric)
+
+    def record_call(
+        self, is_training: bool, rows: Sequence[Mapping[str, Any]], outputs: Mapping[str, Any], totals: Totals
+    ) -> None:
+        call = {"loss_sum": totals.loss, "loss_count": totals.divisor, "tokens": totals.tokens}
+        if self.state is not None:
+            call["learning_rate"] = self.state.learning_rate
+        for metric in self.metrics[is_training]:
+            metric.accumulate(rows, outputs, **call)
+
+    def record_step(self, report: StepReport) -> None:
+        for metric in self.metrics[True]:
+            if isinstance(metric, Metric):
+                metric.record_step(**report._asdict())

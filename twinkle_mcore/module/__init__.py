@@ -1,0 +1,1 @@
+"""Training components that users name or construct."""

@@ -1,0 +1,73 @@
+"""Small random models, adapters and samples, made awkward so that mistakes show."""
+
+import copy
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+from twinkle_mcore.data_format import IGNORE_INDEX
+from twinkle_mcore.runtime.mesh import DeviceMesh
+from twinkle_mcore.runtime.seeds import seeded_generator
+
+PRIME_VOCABULARY = 211
+type Row = dict[str, list[int]]
+
+
+def shrunken(config: PreTrainedConfig, head_dim: int, mesh: DeviceMesh) -> PreTrainedConfig:
+    """Keeps the heads, biases, norms and RoPE. Layers, widths and vocabulary are the least that the mesh can cut."""
+    small = copy.deepcopy(config)
+    layers = mesh.pp_world_size * mesh.vpp_size + 1
+    small.head_dim, small.num_hidden_layers = head_dim, layers
+    small.hidden_size = math.lcm(small.num_attention_heads, 64)
+    small.intermediate_size = 48 * mesh.tp_world_size
+    small.vocab_size, small.bos_token_id, small.eos_token_id = PRIME_VOCABULARY, 1, 2
+    small.pad_token_id = None if config.pad_token_id is None else 0
+    if layer_types := getattr(config, "layer_types", None):
+        kinds = list(dict.fromkeys(layer_types))
+        small.layer_types = [kinds[layer % len(kinds)] for layer in range(layers)]
+    if getattr(config, "sliding_window", None):
+        small.sliding_window = 9
+    return small
+
+
+def _randomize(parameters: dict[str, torch.Tensor], seed: int, gain: float) -> None:
+    """Nothing is left at zero or one: a zero B or bias hides most faults."""
+    for name, parameter in parameters.items():
+        noise = torch.randn(parameter.shape, generator=seeded_generator(seed, name))
+        values = noise * gain / math.sqrt(parameter.shape[1]) if parameter.ndim > 1 else 0.2 * noise + ("norm" in name)
+        parameter.detach().copy_(values)
+
+
+def write_random_model(config: PreTrainedConfig, folder: Path, seed: int = 0, **save_options: Any) -> Path:
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    _randomize(dict(model.named_parameters()), seed, gain=1.0)
+    model.save_pretrained(folder, **save_options)
+    return folder
+
+
+def write_random_adapter(model: Path | str, config: LoraConfig, folder: Path, seed: int = 0, gain: float = 0.3) -> Path:
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), copy.deepcopy(config))
+    _randomize({name: value for name, value in adapted.named_parameters() if value.requires_grad}, seed, gain)
+    adapted.save_pretrained(str(folder))
+    return folder
+
+
+def random_rows(label_counts: list[int], vocab_size: int, seed: int = 0) -> list[Row]:
+    """A prompt of 1 to 12 tokens, then that many labels. Every row has the tokens 0 and 2, the usual padding."""
+    generator, rows = random.Random(seed), []
+    for count in label_counts:
+        prompt = generator.randint(1, 12)
+        ids = [generator.randrange(vocab_size) for _ in range(prompt + count + 1)]
+        ids[generator.randrange(prompt)], ids[generator.randrange(len(ids))] = 0, 2
+        rows.append({"input_ids": ids, "labels": [IGNORE_INDEX] * prompt + ids[prompt + 1 :] + [IGNORE_INDEX]})
+    return rows
+
+
+def uneven_calls(vocab_size: int, seed: int = 0) -> list[list[Row]]:
+    """Two calls of unequal size. The long rows come first, so one data rank is passed most of the work."""
+    return [random_rows([50, 20, 33, 3, 1, 0, 2], vocab_size, seed), random_rows([0, 7], vocab_size, seed + 1)]
