@@ -4,14 +4,15 @@
 #include "simd_math.h"
 #include "small_matmul.h"
 
-#include "ops/dropout.h"
 #include "ops/gated_activation.h"
 #include "ops/linear_logprobs.h"
+#include "ops/lora_linear.h"
 #include "ops/packed_attention.h"
 #include "ops/rms_norm.h"
 #include "ops/rope.h"
 
 const Kernels kKernels = {
-    rms_norm_forward, rms_norm_backward,  gated_forward, gated_backward,    rope,               dropout,
-    fold_tile,        differentiate_tile, accumulate,    attention_forward, attention_backward,
+    rms_norm_forward, rms_norm_backward, gated_forward,      gated_backward, rope,
+    lora_project,     lora_expand,       lora_correlate,     fold_tile,      differentiate_tile,
+    accumulate,       attention_forward, attention_backward,
 };

@@ -45,8 +45,8 @@ std::vector<AttentionPart> AttentionProblem::split(int threads, Index step) cons
   }
 
   // The fewest parts that give every thread the same number of tasks.
-  const Index part_count = std::min(threads / std::gcd<Index>(threads, kv_heads),
-                                    ceil_div(kMaxTasksPerThread * threads, kv_heads));
+  const Index part_count =
+      std::min(threads / std::gcd<Index>(threads, kv_heads), ceil_div(kMaxTasksPerThread * threads, kv_heads));
   std::vector<AttentionPart> parts;
   double done = 0;
   for (const auto& [piece, cost] : costed_steps) {

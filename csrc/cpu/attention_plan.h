@@ -10,11 +10,6 @@ namespace twinkle {
 
 using QueryRun = std::tuple<Index, Index, std::vector<std::pair<Index, Index>>>;  // start, length, key ranges
 
-struct Span {
-  Index begin, end;
-  Index size() const { return end - begin; }
-};
-
 // Consecutive rows of one run.
 struct RunPiece {
   size_t run;

@@ -88,7 +88,9 @@ PYBIND11_MODULE(_cpu, module) {
   bind(kernels, "gated_forward", &Kernels::gated_forward);
   bind(kernels, "gated_backward", &Kernels::gated_backward);
   bind(kernels, "rope", &Kernels::rope);
-  bind(kernels, "dropout", &Kernels::dropout);
+  bind(kernels, "lora_project", &Kernels::lora_project);
+  bind(kernels, "lora_expand", &Kernels::lora_expand);
+  bind(kernels, "lora_correlate", &Kernels::lora_correlate);
   bind(kernels, "fold_tile", &Kernels::fold_tile);
   bind(kernels, "differentiate_tile", &Kernels::differentiate_tile);
   bind(kernels, "accumulate", &Kernels::accumulate);

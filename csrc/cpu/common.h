@@ -32,6 +32,11 @@ namespace twinkle {
 
 using Index = int64_t;
 
+struct Span {
+  Index begin, end;
+  Index size() const { return end - begin; }
+};
+
 struct BFloat16 {
   uint16_t bits;
 };

@@ -9,6 +9,9 @@ namespace twinkle {
 
 enum class Activation { silu, gelu, gelu_tanh };
 
+using DropoutMask = std::pair<double, uint64_t>;  // probability, seed
+using OptionalMask = std::optional<DropoutMask>;
+
 using In = const Rows&;
 using Out = const Rows&;
 
@@ -19,7 +22,9 @@ struct Kernels {
   void (*gated_forward)(int, In x, Activation, Out out);
   void (*gated_backward)(int, In grad, In x, Activation, Out grad_x);
   void (*rope)(int, In x, In cos, In sin, float direction, Out out);
-  void (*dropout)(int, In x, In addend, double probability, uint64_t seed, Out out);
+  void (*lora_project)(int, In wide, In basis, float scale, OptionalMask, Out low);
+  void (*lora_expand)(int, In low, In basis, OptionalMask, Out wide);
+  void (*lora_correlate)(int, In low, In wide, OptionalMask, Out basis);
   void (*fold_tile)(int, Out logits, In labels, Index first_id, float temperature, std::optional<float> softcap,
                     Out peak, Out mass, Out label_score, Out moment, Out argmax, bool keep_weights, Out decay);
   void (*differentiate_tile)(int, Out logits, In labels, Index first_id, float temperature,

@@ -148,8 +148,8 @@ inline void store_scaled(To* to, const From* from, Index size, float factor) {
   for_lanes(size, [=](Index i, int count) { store(to + i, load(from + i, count) * factor, count); });
 }
 
-template <class From>
-inline void add_to(float* total, const From* part, Index size) {
+template <class To, class From>
+inline void add_to(To* total, const From* part, Index size) {
   for_lanes(size, [=](Index i, int count) { store(total + i, load(total + i, count) + load(part + i, count), count); });
 }
 

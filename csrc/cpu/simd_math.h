@@ -36,7 +36,8 @@ inline Vec tanh(Vec x) {
 // The standard normal's distribution function, given `bell` = exp(-x^2 / 2). Abramowitz and Stegun, formula 26.2.17.
 inline Vec normal_cdf(Vec x, Vec bell) {
   const Vec t = 1.0f / (1.0f + 0.2316419f * abs(x));
-  const Vec series = ((((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.31938153f) * t;
+  const Vec series =
+      ((((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.31938153f) * t;
   const Vec tail = 0.39894228f * bell * series;
   return x < 0.0f ? tail : 1.0f - tail;
 }

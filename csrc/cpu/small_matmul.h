@@ -4,7 +4,12 @@
 // bf16 dot product, two bf16 values that are neighbours along the summed axis.
 
 template <class T>
-constexpr int kPerWord = kHasBf16Dot && std::is_same_v<T, BFloat16> ? 2 : 1;
+constexpr int kPerWord = kHasBf16Dot&& std::is_same_v<T, BFloat16> ? 2 : 1;
+
+template <class T>
+constexpr Index padded_words(Index width) {
+  return round_up(ceil_div(width, kPerWord<T>), kLanes);
+}
 
 // Row counts given to `matmul` are multiples of this.
 constexpr int kRowStep = 8;
@@ -120,7 +125,8 @@ template <class T, Result Mode, int Vectors = kAccumulators / 4>
 inline void matmul(Left left, Matrix right, Matrix result, Index rows, Index columns, Index depth) {
   Index done = 0;
   for (; done + Vectors * kLanes <= columns; done += Vectors * kLanes) {
-    matmul_columns<T, Mode, Vectors>(left, right.from(0, done), result.from(0, done), rows, ceil_div(depth, kPerWord<T>));
+    matmul_columns<T, Mode, Vectors>(left, right.from(0, done), result.from(0, done), rows,
+                                     ceil_div(depth, kPerWord<T>));
   }
   if constexpr (Vectors > 1) {
     matmul<T, Mode, Vectors / 2>(left, right.from(0, done), result.from(0, done), rows, columns - done, depth);

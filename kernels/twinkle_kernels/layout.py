@@ -48,5 +48,9 @@ class AttentionLayout:
             self._derived[key] = build(self, *args)
         return self._derived[key]
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        # What back ends have derived belongs to this process and its devices.
+        return type(self), (self.runs,)
+
     def __repr__(self) -> str:
         return f"AttentionLayout({list(self.runs)})"

@@ -4,7 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.kernels.accuracy import GRADIENT_STRIDES, STRIDES, WorkCounter, assert_accurate, randn, saved_tensors
+from tests.kernels.accuracy import (
+    GRADIENT_STRIDES,
+    STRIDES,
+    WorkCounter,
+    assert_accurate,
+    outputs_and_gradients,
+    randn,
+    saved_tensors,
+)
 from twinkle_kernels import lora_linear
 
 SCALE = 1.7
@@ -43,6 +51,21 @@ def check(inputs, dropout=0.0, ranks=None, **strides):
 def test_matches_plain_pytorch(dtype, threads, dropout, ranks):
     for tokens in (0, 1, 37, 801):
         check(make_inputs(dtype, tokens), dropout, ranks)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize(("width", "out", "rank"), [(300, 577, 8), (64, 32, 1), (1, 1, 24), (33, 17, 70)])
+def test_widths_and_ranks(dtype, dropout, width, out, rank):
+    check(make_inputs(dtype, 75, width, out, rank), dropout)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.9])
+def test_a_nan_reaches_its_own_row_only(dtype, dropout):
+    x, weight, bias, a, b, _ = make_inputs(dtype, tokens=3)
+    x.data[1, 44] = torch.nan
+    out = lora_linear(x, weight, bias, a, b, dropout=dropout)
+    assert out.isfinite().all(1).tolist() == [True, False, True]
+    assert torch.autograd.grad(out.sum(), a)[0][:, 44].isnan().all()
 
 
 @pytest.mark.parametrize("grad_strides", GRADIENT_STRIDES)
@@ -93,6 +116,13 @@ def test_masks_are_not_saved(fp32):
     x, weight, _, a, b, _ = make_inputs(fp32)
     saved = saved_tensors(lambda: lora_linear(x, weight, None, a, b, dropout=0.1))
     assert sum(tensor.numel() >= x.numel() for tensor in saved) == 1
+
+
+def test_autocast_changes_nothing(fp32):
+    inputs = make_inputs(fp32)[:5]
+    expected = outputs_and_gradients(lora_linear, inputs, fp32)
+    with torch.autocast("cpu"):
+        assert all(map(torch.equal, outputs_and_gradients(lora_linear, inputs, fp32), expected))
 
 
 def test_bad_arguments():

@@ -1,3 +1,4 @@
+import pickle
 from functools import partial
 
 import pytest
@@ -129,7 +130,13 @@ def test_saves_nothing_quadratic(fp32, window):
     layout = AttentionLayout([QueryRun(0, 400, ((0, 400),)), QueryRun(400, 400, ((0, 800),))])
     inputs = make_inputs(layout, fp32, 2, 1, 4, 6)
     saved = saved_tensors(lambda: packed_attention(*inputs, layout, window=window))
-    assert sum(tensor.numel() for tensor in saved) < 400 * 400
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in saved}
+    assert sum(storages.values()) < 400 * 400 * fp32.itemsize
+
+
+def test_a_used_layout_can_be_pickled(fp32):
+    packed_attention(*make_inputs(SAMPLES, fp32), SAMPLES)
+    assert pickle.loads(pickle.dumps(SAMPLES)).runs == SAMPLES.runs
 
 
 def test_bad_arguments():

@@ -91,7 +91,8 @@ void differentiate_tile(int threads, Out logits, In labels, Index first_id, floa
       return (exp(shifted) * (constant + linear * shifted) + extra) * transform.slope(score);
     };
     const Vec label_logit = label_column >= 0 ? load(values + label_column, 1) : Vec{};
-    for_lanes(logits.width, [=](Index i, int count) { store(values + i, gradient(load(values + i, count), 0), count); });
+    for_lanes(logits.width,
+              [=](Index i, int count) { store(values + i, gradient(load(values + i, count), 0), count); });
     if (label_column >= 0) store(values + label_column, gradient(label_logit, at_labels.at<float>(row)), 1);
   };
   for_logit_rows(threads, logits, labels, first_id, temperature, softcap, differentiate_row);

@@ -54,7 +54,8 @@ class QueryTile {
 
   template <class T>
   void find_rows(const Rows& tensor, const T* (&pointers)[kTileRows]) const {
-    for (Index lane = 0; lane < kTileRows; ++lane) pointers[lane] = lane < count ? tensor.row<T>(indices[lane]) : nullptr;
+    for (Index lane = 0; lane < kTileRows; ++lane)
+      pointers[lane] = lane < count ? tensor.row<T>(indices[lane]) : nullptr;
   }
 
   // Replaces the lanes of one half of the tile that may not see `key`.
@@ -100,11 +101,6 @@ inline Index max_padded_keys(const AttentionProblem& problem, const AttentionPar
   Index most = 0;
   for (const RunPiece& piece : part) most = std::max(most, problem.visible(piece.run, piece.rows).size());
   return round_up(most, kRowStep);
-}
-
-template <class T>
-constexpr Index padded_words(Index width) {
-  return round_up(ceil_div(width, kPerWord<T>), kLanes);
 }
 
 template <class T>
@@ -289,7 +285,8 @@ class AttentionBackward {
 
   void step(Tile& tile, Span keys) {
     const Index first = keys.begin, count = keys.size(), rows = round_up(tile.count, kRowStep);
-    matmul<T, Result::overwrite>(k_along_.from(first).as_left(), tile.q_transposed, scores_, count, kTileRows, k_.width);
+    matmul<T, Result::overwrite>(k_along_.from(first).as_left(), tile.q_transposed, scores_, count, kTileRows,
+                                 k_.width);
     matmul<T, Result::overwrite>(v_along_.from(first).as_left(), tile.grad_out_transposed, grad_weights_, count,
                                  kTileRows, v_.width);
     differentiate_scores(tile, keys);
@@ -385,7 +382,8 @@ void attention_backward(int threads, const AttentionProblem& problem, In q, In k
     parallel_tasks(shares.size(), threads, [&](Index task) {
       const AttentionPart& part = parts[task / problem.kv_heads];
       shares[task].allocate(problem, part, k.width + v.width);
-      AttentionBackward<T> pass(problem.scale, max_padded_keys(problem, part), q, k, v, out, log2_mass, grad_out, grad_q);
+      AttentionBackward<T> pass(problem.scale, max_padded_keys(problem, part), q, k, v, out, log2_mass, grad_out,
+                                grad_q);
       for (const RunPiece& piece : part) pass.run(HeadPiece(problem, piece, task % problem.kv_heads), shares[task]);
     });
     merge_key_gradients<T>(threads, problem, shares, grad_k, grad_v);

@@ -1,5 +1,6 @@
 template <class T>
-inline void rotate_row(const T* x, const float* cos, const float* sin, Index half, Index width, float direction, T* out) {
+inline void rotate_row(const T* x, const float* cos, const float* sin, Index half, Index width, float direction,
+                       T* out) {
   for_lanes(half, [=](Index i, int count) {
     const Vec first = load(x + i, count), second = load(x + half + i, count);
     const Vec cosine = load(cos + i, count), sine = load(sin + i, count) * direction;

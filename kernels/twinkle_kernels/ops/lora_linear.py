@@ -1,68 +1,64 @@
 """A linear layer, its LoRA update and the residual add as one autograd node."""
 
-from types import ModuleType
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from twinkle_kernels.backends.reference.lora_linear import Mask
 from twinkle_kernels.dispatch import pick_backend
 from twinkle_kernels.ops.checks import check_tensor
 
 
-class _Dropout(NamedTuple):
-    """Everything needed to draw the stacked adapters' masks again."""
+class _Adapters(NamedTuple):
+    """How a's rows divide into adapters that each have a mask. Without dropout they all act as one."""
 
-    backend: ModuleType
-    probability: float
     ranks: tuple[int, ...]
-    seeds: tuple[int, ...]
+    masks: tuple[Mask, ...]
+
+    def split(self, tensor: Tensor, dim: int) -> Iterator[tuple[Tensor, Mask]]:
+        return zip((tensor,) if len(self.ranks) == 1 else tensor.split(self.ranks, dim), self.masks, strict=True)
 
 
-def _adapter_seeds(seed: int, count: int) -> tuple[int, ...]:
+def _adapter_seed(seed: int, index: int) -> int:
     """SplitMix64, so that neighbouring seeds and adapters get unrelated masks."""
-    seeds = []
-    for index in range(count):
-        state = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
-        state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-        state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
-        seeds.append((state ^ state >> 31) >> 1)
-    return tuple(seeds)
+    state = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    state = (state ^ state >> 27) * 0x94D049BB133111EB % 2**64
+    return (state ^ state >> 31) >> 1
+
+
+def _join(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def _base_output(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     if bias is not None and residual is not None:
-        return (residual + bias).addmm_(x, weight.T)
+        return torch.add(residual, bias, out=x.new_empty(residual.shape)).addmm_(x, weight.T)
     addend = bias if residual is None else residual
     return x @ weight.T if addend is None else torch.addmm(addend, x, weight.T)
 
 
-def _project_down(x: Tensor, a: Tensor, dropout: _Dropout | None) -> Tensor:
-    if dropout is None:
-        return x @ a.T
-    adapters = zip(a.split(dropout.ranks), dropout.seeds, strict=True)
-    parts = [dropout.backend.drop(x, dropout.probability, seed) @ rows.T for rows, seed in adapters]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+def _without_autocast(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Autocast would change the dtype of some matmuls, and the back ends need all operands in one."""
 
+    @functools.wraps(method)
+    def wrapper(ctx: Any, first: Tensor, *rest: Any) -> Any:
+        device_type = first.device.type
+        if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
+            return method(ctx, first, *rest)
+        with torch.autocast(device_type, enabled=False):
+            return method(ctx, first, *rest)
 
-def _grad_of_a(grad_low: Tensor, x: Tensor, dropout: _Dropout | None) -> Tensor:
-    if dropout is None:
-        return grad_low.T @ x
-    adapters = zip(grad_low.split(dropout.ranks, 1), dropout.seeds, strict=True)
-    return torch.cat([grad.T @ dropout.backend.drop(x, dropout.probability, seed) for grad, seed in adapters])
-
-
-def _add_grad_of_x(grad_x: Tensor, grad_low: Tensor, a: Tensor, dropout: _Dropout | None) -> None:
-    if dropout is None:
-        grad_x.addmm_(grad_low, a)
-        return
-    for grad, rows, seed in zip(grad_low.split(dropout.ranks, 1), a.split(dropout.ranks), dropout.seeds, strict=True):
-        dropout.backend.add_dropped(grad_x, grad @ rows, dropout.probability, seed)
+    return wrapper
 
 
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
+    @_without_autocast
     def forward(
         ctx: Any,
         x: Tensor,
@@ -72,37 +68,40 @@ class _LoraLinear(torch.autograd.Function):
         b: Tensor | None,
         residual: Tensor | None,
         scale: float,
-        dropout: _Dropout | None,
+        adapters: _Adapters,
     ) -> Tensor:
         _, needs_weight, _, needs_a, needs_b, *_ = ctx.needs_input_grad
+        backend = pick_backend("lora_linear", x)
         out = _base_output(x, weight, bias, residual)
         low = None
         if a is not None and b is not None:
-            # The scale goes on the thin [T, R] tensor, where it costs least.
-            low = _project_down(x, a, dropout).mul_(scale)
-            out.addmm_(low, b.T)
+            low = _join([backend.project(x, rows, scale, mask) for rows, mask in adapters.split(a, 0)], 1)
+            backend.add_expanded(out, low, b.T, None)
         ctx.save_for_backward(x if needs_weight or needs_a else None, weight, a, b, low if needs_b else None)
-        ctx.scale, ctx.dropout = scale, dropout
+        ctx.backend, ctx.scale, ctx.adapters = backend, scale, adapters
         return out
 
     @staticmethod
     @once_differentiable
+    @_without_autocast
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_a, needs_b, needs_residual, *_ = ctx.needs_input_grad
+        backend, adapters = ctx.backend, ctx.adapters
         if 1 not in grad.stride():
             grad = grad.contiguous()  # Otherwise each matmul below would make its own copy.
-        grad_x = grad @ weight if needs_x else None
-        grad_a = None
+        # The thin products of `grad` come first, while it is still in cache.
+        grad_b = backend.correlate(low, grad, None).T if needs_b else None
+        grad_lows = []
         if a is not None and (needs_x or needs_a):
-            grad_low = (grad @ b).mul_(ctx.scale)
-            if grad_x is not None:
-                _add_grad_of_x(grad_x, grad_low, a, ctx.dropout)
-            if needs_a:
-                grad_a = _grad_of_a(grad_low, x, ctx.dropout)
+            grad_lows = list(adapters.split(backend.project(grad, b.T, ctx.scale, None), 1))
+        grad_x = grad @ weight if needs_x else None
+        if needs_x and a is not None:
+            for (grad_low, mask), (rows, _) in zip(grad_lows, adapters.split(a, 0), strict=True):
+                backend.add_expanded(grad_x, grad_low, rows, mask)
+        grad_a = _join([backend.correlate(grad_low, x, mask) for grad_low, mask in grad_lows], 0) if needs_a else None
         grad_weight = grad.T @ x if needs_weight else None
         grad_bias = grad.sum(0) if needs_bias else None
-        grad_b = grad.T @ low if needs_b else None
         return grad_x, grad_weight, grad_bias, grad_a, grad_b, grad if needs_residual else None, None, None
 
 
@@ -133,17 +132,18 @@ def lora_linear(
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be in [0, 1), got {dropout}")
     if a is None and b is None:
-        return _LoraLinear.apply(x, weight, bias, None, None, residual, scale, None)
+        return _LoraLinear.apply(x, weight, bias, None, None, residual, scale, _Adapters((), ()))
     if a is None or b is None:
         raise ValueError("a and b must both be tensors or both be None")
 
     check_tensor("a", a, ("rank", x.shape[1]), x.device)
     rank = a.shape[0]
     check_tensor("b", b, (weight.shape[0], rank), x.device)
+    if a.numel() == 0 or b.numel() == 0:
+        raise ValueError(f"a and b must not be empty, got shapes {list(a.shape)} and {list(b.shape)}")
     if ranks is not None and (sum(ranks) != rank or min(ranks, default=0) < 1):
         raise ValueError(f"ranks must be positive and sum to a's {rank} rows, got {ranks}")
-    masks = None
-    if dropout:
-        ranks = ranks or (rank,)
-        masks = _Dropout(pick_backend("dropout", x), dropout, ranks, _adapter_seeds(seed, len(ranks)))
-    return _LoraLinear.apply(x, weight, bias, a.to(x.dtype), b.to(x.dtype), residual, scale / (1 - dropout), masks)
+    ranks = ranks if dropout and ranks else (rank,)
+    masks = tuple((dropout, _adapter_seed(seed, index)) if dropout else None for index in range(len(ranks)))
+    a, b = a.to(x.dtype), b.to(x.dtype)
+    return _LoraLinear.apply(x, weight, bias, a, b, residual, scale / (1 - dropout), _Adapters(ranks, masks))
