@@ -1,9 +1,13 @@
 """What `linear_logprobs` and its back ends exchange about the softmax over the vocabulary."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+
+def _slice_fields(fields: tuple[Tensor | None, ...], rows: slice) -> list[Any]:
+    return [None if field is None else field[rows] for field in fields]
 
 
 class LogitTransform(NamedTuple):
@@ -45,7 +49,7 @@ class SoftmaxState(NamedTuple):
         return cls(peak, zeros(), zeros(), zeros() if entropy else None, zeros(torch.int64) if argmax else None)
 
     def rows(self, rows: slice) -> "SoftmaxState":
-        return self._make(None if field is None else field[rows] for field in self)
+        return type(self)(*_slice_fields(self, rows))
 
     def raise_peak(self, peak: Tensor) -> Tensor:
         """Restates the sums against a higher peak, and returns the factor by which they shrank."""
@@ -70,4 +74,4 @@ class ScoreGradient(NamedTuple):
     at_label: Tensor
 
     def rows(self, rows: slice) -> "ScoreGradient":
-        return self._make(None if field is None else field[rows] for field in self)
+        return type(self)(*_slice_fields(self, rows))

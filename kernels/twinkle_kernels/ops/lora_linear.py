@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def _base_output(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tenso
     return x @ weight.T if addend is None else torch.addmm(addend, x, weight.T)
 
 
-def _without_autocast(method: Callable[..., Any]) -> Callable[..., Any]:
+def _without_autocast[Method: Callable[..., Any]](method: Method) -> Method:
     """Autocast would change the dtype of some matmuls, and the back ends need all operands in one."""
 
     @functools.wraps(method)
@@ -53,7 +53,7 @@ def _without_autocast(method: Callable[..., Any]) -> Callable[..., Any]:
         with torch.autocast(device_type, enabled=False):
             return method(ctx, first, *rest)
 
-    return wrapper
+    return cast(Method, wrapper)
 
 
 class _LoraLinear(torch.autograd.Function):
