@@ -169,7 +169,9 @@ def test_real_model(lora, tmp_path):
         ("What is 12 times 12?", "12 times 12 is 144."),
         ("Name two oceans, and say which is larger.", "The Pacific and the Atlantic. The Pacific is the larger. " * 6),
     ]
-    trajectories = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in chats]
+    trajectories = [
+        {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in chats
+    ]
     rows = Template(REAL_MODEL).batch_encode(trajectories)
     config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear")
     adapter = fixtures.write_random_adapter(REAL_MODEL, config, tmp_path, gain=0.1) if lora else None

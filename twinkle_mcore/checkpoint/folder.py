@@ -15,17 +15,22 @@ _INCOMPLETE, _COMPLETE = ".incomplete", ".complete"
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors")
 
 
+def is_ours(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file() or (folder / _COMPLETE).is_dir()
+
+
+def check_destination(destination: Path) -> None:
+    if destination.exists() and not destination.is_dir():
+        raise FileExistsError(f"{destination} is a file, so nothing can be saved in it.")
+    if not is_ours(destination) and any(any(destination.glob(pattern)) for pattern in _MODEL_FILES):
+        raise FileExistsError(f"{destination} holds a model that twinkle_mcore did not save. Choose another folder.")
+
+
 def begin(destination: Path) -> Path:
     """Return an empty folder in which to write the checkpoint."""
-    if destination.exists():
-        if not destination.is_dir():
-            raise FileExistsError(f"{destination} is a file, so a checkpoint cannot be saved there.")
-        finish_interrupted_save(destination)
-        if not read_manifest(destination) and any(any(destination.glob(pattern)) for pattern in _MODEL_FILES):
-            raise FileExistsError(f"{destination} holds a model that twinkle_mcore did not save. Choose another name.")
-        staging = destination / _INCOMPLETE
-    else:
-        staging = destination.with_name(f".{destination.name}{_INCOMPLETE}")
+    check_destination(destination)
+    finish_interrupted_save(destination)
+    staging = destination / _INCOMPLETE if destination.exists() else _hidden_beside(destination)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     return staging
@@ -57,9 +62,20 @@ def finish_interrupted_save(destination: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Renamed first, so that a half-deleted checkpoint is never taken for a whole one."""
-    leaving = folder.with_name(f".{folder.name}{_INCOMPLETE}")
+    leaving = _hidden_beside(folder)
     shutil.rmtree(leaving, ignore_errors=True)
     shutil.rmtree(folder.rename(leaving))
+
+
+def remove_own_files(folder: Path) -> None:
+    """Delete the checkpoint in a folder, and leave everything else there."""
+    finish_interrupted_save(folder)
+    for name in (*read_manifest(folder), MANIFEST_FILE):
+        (folder / name).unlink(missing_ok=True)
+
+
+def _hidden_beside(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}{_INCOMPLETE}")
 
 
 def remove_leftovers(parent: Path) -> None:

@@ -12,9 +12,8 @@ from twinkle_mcore.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from twinkle_mcore.checkpoint.folder import finish_interrupted_save
 from twinkle_mcore.checkpoint.manifest import verify_files
 from twinkle_mcore.checkpoint.state import STATE_FOLDER, TRAINER_STATE
-from twinkle_mcore.runtime import launcher
 from twinkle_mcore.runtime.files import read_json
-from twinkle_mcore.runtime.groups import MeshGroups
+from twinkle_mcore.runtime.groups import MeshGroups, on_first_rank
 from twinkle_mcore.runtime.messages import together
 
 
@@ -25,7 +24,7 @@ def verify_checkpoint(folder: Path, groups: MeshGroups, with_state: bool) -> Non
         return with_state if name == TRAINER_STATE or name.startswith(STATE_FOLDER) else name.endswith(".safetensors")
 
     group = groups.host_world
-    together("opening", group, lambda: finish_interrupted_save(folder) if launcher.is_master() else None)
+    on_first_rank(lambda: finish_interrupted_save(folder))
     together("verifying", group, lambda: verify_files(folder, wanted, group.rank(), group.size()))
 
 

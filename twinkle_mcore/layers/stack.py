@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.attention import SelfAttentionSubmodules
@@ -31,10 +32,15 @@ class StackConfig(TransformerConfig):
     unpadded_vocab_size: int = 0
 
 
+def _with_batch_axis(hidden: Tensor) -> Tensor:
+    """Megatron's [tokens, 1, hidden]. Not a tracked view, on which FSDP could lose its backward hook."""
+    return torch.ops.aten._unsafe_view(hidden, (hidden.shape[0], 1, hidden.shape[1]))
+
+
 class AttentionLayer(TransformerLayer):
     def forward(self, hidden: Tensor, /, *, packed_seq_params: TokenContext, **_unused: Any) -> tuple[Tensor, None]:
         normed, skip = self.input_layernorm.normalize_with_skip(hidden.squeeze(1), packed_seq_params)
-        return self.self_attention(normed, packed_seq_params, skip).unsqueeze(1), None
+        return _with_batch_axis(self.self_attention(normed, packed_seq_params, skip)), None
 
 
 class MLPLayer(TransformerLayer):
@@ -43,7 +49,7 @@ class MLPLayer(TransformerLayer):
 
     def _apply_mlp(self, hidden: Tensor, context: TokenContext) -> Tensor:
         normed, skip = self.pre_mlp_layernorm.normalize_with_skip(hidden.squeeze(1), context)
-        return self.mlp(normed, context, skip).unsqueeze(1)
+        return _with_batch_axis(self.mlp(normed, context, skip))
 
 
 def _with_bias(layer: type, bias: bool) -> Any:

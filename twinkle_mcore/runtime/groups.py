@@ -2,7 +2,10 @@
 
 import atexit
 import functools
+import sys
+from collections.abc import Callable
 from datetime import timedelta
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,7 +14,7 @@ import torch.distributed as dist
 from twinkle_mcore.runtime import launcher, watchdog
 from twinkle_mcore.runtime.device import total_memory
 from twinkle_mcore.runtime.mesh import AXES, DeviceMesh
-from twinkle_mcore.runtime.messages import gather_values
+from twinkle_mcore.runtime.messages import gather_values, together
 from twinkle_mcore.runtime.session import default_timeout
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -40,12 +43,13 @@ def join_job(device: torch.device) -> None:
     if (dist.get_rank(), dist.get_world_size()) != (launcher.rank(), launcher.world_size()):
         raise ValueError("torch.distributed was set up by hand: also set the RANK and WORLD_SIZE variables to match.")
     if launcher.world_size() > 1:
-        watchdog.start()
+        watchdog.start(dist.distributed_c10d._get_default_store())
 
 
 def _leave_job() -> None:
     watchdog.stop()
-    if dist.is_initialized():
+    # After an uncaught error the other ranks may be mid-collective, and an orderly exit would wait for them.
+    if dist.is_initialized() and not hasattr(sys, "last_exc"):
         dist.destroy_process_group()
     _own_group.cache_clear()
 
@@ -66,6 +70,15 @@ def _group(ranks: np.ndarray, backend: str, purpose: str = "") -> dist.ProcessGr
 def host_world(purpose: str = "") -> dist.ProcessGroup:
     """All ranks, for small messages between hosts. Another thread needs a `purpose`, and so a group, of its own."""
     return _group(np.arange(launcher.world_size())[None], "gloo", purpose)
+
+
+@watchdog.watched()
+def on_first_rank[T](work: Callable[[], T]) -> T:
+    """Every rank gets the result, or the error."""
+    _, results = together(
+        "the first rank's work", host_world(), lambda: work() if launcher.is_master() else None, lambda x: x
+    )
+    return cast(T, results[0])
 
 
 class MeshGroups:

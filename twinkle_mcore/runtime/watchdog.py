@@ -9,8 +9,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-
-import torch.distributed as dist
+from typing import Any
 
 from twinkle_mcore.runtime import launcher
 from twinkle_mcore.runtime.session import default_timeout
@@ -59,12 +58,11 @@ def note_progress() -> None:
     _progress.last_seen = time.monotonic()
 
 
-def start() -> None:
+def start(store: Any) -> None:
     global _thread
     if _thread is None:
         # A connection of its own: the main thread may be blocked on the shared one.
-        store = dist.distributed_c10d._get_default_store().clone()
-        _thread = threading.Thread(target=_watch, args=(store,), name="twinkle-mcore-watchdog", daemon=True)
+        _thread = threading.Thread(target=_watch, args=(store.clone(),), name="twinkle-mcore-watchdog", daemon=True)
         _thread.start()
 
 
@@ -74,9 +72,9 @@ def stop() -> None:
         _thread.join(_POLL_SECONDS)
 
 
-def _watch(store: dist.Store) -> None:
+def _watch(store: Any) -> None:
     # The store goes away when its host rank exits, which the main thread finds out for itself.
-    with contextlib.suppress(dist.DistError):
+    with contextlib.suppress(RuntimeError):
         while not _stopping.wait(_POLL_SECONDS):
             if _progress.depth and time.monotonic() - _progress.last_seen > default_timeout():
                 store.set(_ALARM, "1")
@@ -84,7 +82,7 @@ def _watch(store: dist.Store) -> None:
                 _report_and_exit(store)
 
 
-def _report_and_exit(store: dist.Store) -> None:
+def _report_and_exit(store: Any) -> None:
     keys = [f"{_ALARM}/{rank}" for rank in range(launcher.world_size())]
     store.set(keys[launcher.rank()], json.dumps(asdict(_own_status())))
     deadline = time.monotonic() + _ANSWER_SECONDS

@@ -53,7 +53,10 @@ def logp_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def outcome_errors(actual: Outcome, expected: Outcome) -> dict[str, float]:
-    return {"log-probs": logp_error(actual.logps, expected.logps), **tensor_errors(actual.gradients, expected.gradients)}
+    return {
+        "log-probs": logp_error(actual.logps, expected.logps),
+        **tensor_errors(actual.gradients, expected.gradients),
+    }
 
 
 def overall_gradient_error(actual: Outcome, expected: Outcome) -> float:

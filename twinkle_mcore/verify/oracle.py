@@ -34,8 +34,10 @@ def load_reference(model: Path | str, adapter: Path | str | None = None, dtype: 
 
 
 def row_logps(reference: Any, row: Row, temperature: float = 1.0) -> Tensor:
-    logits = reference(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0].float() / temperature
-    return -torch.nn.functional.cross_entropy(logits, torch.tensor(row["labels"]), reduction="none")
+    logits = reference(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0]
+    # In fp64: over a real vocabulary, torch's fp32 softmax alone can put an error of 2e-4 into a gradient.
+    scaled = logits.double() / temperature
+    return -torch.nn.functional.cross_entropy(scaled, torch.tensor(row["labels"]), reduction="none").float()
 
 
 def trained_tensors(reference: Any) -> dict[str, Tensor]:
@@ -56,4 +58,6 @@ def reference_outcome(reference: Any, rows: Sequence[Row], temperature: float = 
         (-own.sum() / labels).backward()
         logps.append(own.detach())
     gradients = {name: tensor.grad for name, tensor in trained_tensors(reference).items()}
-    return Outcome(logps, {name: gradient.float().clone() for name, gradient in gradients.items() if gradient is not None})
+    return Outcome(
+        logps, {name: gradient.float().clone() for name, gradient in gradients.items() if gradient is not None}
+    )

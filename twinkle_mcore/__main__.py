@@ -1,0 +1,3 @@
+from twinkle_mcore.cli import main
+
+main()
