@@ -7,6 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from twinkle_kernels.dispatch import Verdict as Verdict
+    from twinkle_kernels.dispatch import explain as explain
     from twinkle_kernels.dispatch import use_backend as use_backend
     from twinkle_kernels.layout import AttentionLayout as AttentionLayout
     from twinkle_kernels.layout import QueryRun as QueryRun
@@ -19,11 +21,15 @@ if TYPE_CHECKING:
     from twinkle_kernels.ops.rms_norm import rms_norm as rms_norm
     from twinkle_kernels.ops.rms_norm import rms_norm_with_skip as rms_norm_with_skip
     from twinkle_kernels.ops.rope import rope as rope
+    from twinkle_kernels.self_check import check_op as check_op
 
 _MODULE_OF = {
     "AttentionLayout": "layout",
     "QueryRun": "layout",
     "TokenScores": "ops.linear_logprobs",
+    "Verdict": "dispatch",
+    "check_op": "self_check",
+    "explain": "dispatch",
     "gated_activation": "ops.gated_activation",
     "linear_logprobs": "ops.linear_logprobs",
     "linear_token_scores": "ops.linear_logprobs",

@@ -55,8 +55,9 @@ def outputs_and_gradients(
     """Backpropagates the same random gradients, representable in `dtype`, on every call."""
     outputs = function(*inputs)
     outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
-    generator = torch.Generator().manual_seed(1)
-    grads = [grad_strides(torch.randn(out.shape, generator=generator).to(dtype).to(out.dtype)) for out in outputs]
+    generator = torch.Generator("cpu").manual_seed(1)
+    noise = [torch.randn(out.shape, generator=generator, device="cpu").to(dtype).to(out) for out in outputs]
+    grads = [grad_strides(grad) for grad in noise]
     leaves = [x for x in inputs if x.requires_grad]
     return [out.detach() for out in outputs] + list(torch.autograd.grad(outputs, leaves, grads))
 

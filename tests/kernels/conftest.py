@@ -1,4 +1,4 @@
-"""Runs a test on every back end, instruction set and dtype that this machine has."""
+"""Runs a test on every device, back end, instruction set and dtype that this machine has. `-k gpu` picks the GPU's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,32 +8,46 @@ import torch
 
 from twinkle_kernels import use_backend
 from twinkle_kernels.backends.cpu.native import INSTRUCTION_SETS, use_instruction_set
-from twinkle_kernels.dispatch import available_backends
+from twinkle_kernels.dispatch import REFERENCE, available_backends, has_op
+
+DEVICES = [torch.device("cpu"), *([torch.device("cuda", 0)] if torch.cuda.is_available() else [])]
 
 
 def _variants(*dtypes: torch.dtype) -> list:
     return [
-        pytest.param((backend, isa, dtype), id=f"{isa or backend}-{str(dtype).removeprefix('torch.')}")
+        pytest.param(
+            (device, backend, isa, dtype),
+            id=f"{'' if device.type == 'cpu' else 'gpu-'}{isa or backend}-{str(dtype).removeprefix('torch.')}",
+        )
+        for device in DEVICES
         for dtype in dtypes
-        for backend in available_backends(torch.device("cpu"), dtype)
+        for backend in available_backends(device, dtype)
         for isa in (INSTRUCTION_SETS if backend == "cpu" else [None])
     ]
 
 
-def _activate(backend: str, isa: str | None, dtype: torch.dtype) -> Iterator[torch.dtype]:
-    with use_backend(backend), use_instruction_set(isa) if isa else contextlib.nullcontext():
+def _activate(request: pytest.FixtureRequest) -> Iterator[torch.dtype]:
+    device, backend, isa, dtype = request.param
+    op = request.path.stem.removeprefix("test_")
+    if has_op(REFERENCE, op) and not has_op(backend, op):
+        pytest.skip(f"the {backend} back end has no {op}")
+    with (
+        contextlib.nullcontext() if device.type == "cpu" else device,
+        use_backend(backend),
+        use_instruction_set(isa) if isa else contextlib.nullcontext(),
+    ):
         yield dtype
 
 
 @pytest.fixture(params=_variants(torch.float32, torch.bfloat16, torch.float16))
 def dtype(request: pytest.FixtureRequest) -> Iterator[torch.dtype]:
-    """A dtype, with one of the back ends that support it forced on."""
-    yield from _activate(*request.param)
+    """A dtype, with one of the back ends that support it forced on and its device as the default."""
+    yield from _activate(request)
 
 
 @pytest.fixture(params=_variants(torch.float32))
 def fp32(request: pytest.FixtureRequest) -> Iterator[torch.dtype]:
-    yield from _activate(*request.param)
+    yield from _activate(request)
 
 
 @pytest.fixture(autouse=True)

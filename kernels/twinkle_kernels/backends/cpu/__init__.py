@@ -8,10 +8,11 @@ import torch
 PRIORITY = 10
 
 
-def supports(device: torch.device, dtype: torch.dtype) -> bool:
+def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16):
-        return False
-    is_built = importlib.util.find_spec("twinkle_kernels._cpu") is not None
-    if not is_built:
-        warnings.warn("the C++ kernels are not built; run `python setup.py build_ext --inplace`", stacklevel=1)
-    return is_built
+        return "needs fp32 or bf16 on a CPU"
+    if importlib.util.find_spec("twinkle_kernels._cpu") is None:
+        reason = "the C++ kernels are not built; run `python setup.py build_ext --inplace`"
+        warnings.warn(reason, stacklevel=1)
+        return reason
+    return None

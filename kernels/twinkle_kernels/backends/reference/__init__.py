@@ -5,5 +5,5 @@ import torch
 PRIORITY = 0
 
 
-def supports(device: torch.device, dtype: torch.dtype) -> bool:
-    return True
+def unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
+    return None

@@ -1,0 +1,90 @@
+"""A small call of each op, for the start-up check and `doctor`. Sizes are chosen to leave partial blocks."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+import twinkle_kernels as kernels
+
+TOKENS, WIDTH = 67, 80
+
+
+class Inputs:
+    """Makes the same tensors on every device, from a generator of its own. `precision` holds each value exactly."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, precision: torch.dtype) -> None:
+        self.device, self.dtype, self._precision = device, dtype, precision
+        self.leaves: list[Tensor] = []
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int, std: float = 1.0, grad: bool = True) -> Tensor:
+        """With `grad`, its gradient is compared too, so some output must depend on it."""
+        values = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu") * std
+        tensor = values.to(self._precision).to(self.device, self.dtype)
+        if grad and self.dtype.is_floating_point:
+            self.leaves.append(tensor.requires_grad_())
+        return tensor
+
+    def integers(self, end: int, *shape: int) -> Tensor:
+        return torch.randint(end, shape, generator=self._generator, device="cpu").to(self.device)
+
+
+def _gated_activation(make: Inputs) -> Sequence[Tensor]:
+    return [kernels.gated_activation(make.random(TOKENS, 2 * WIDTH), kind) for kind in ("silu", "gelu", "gelu_tanh")]
+
+
+def _linear_logprobs(make: Inputs) -> Sequence[Tensor]:
+    vocabulary = 4496
+    labels = make.integers(vocabulary, TOKENS)
+    labels[::5] = -100
+    frozen, trained = (make.random(vocabulary, WIDTH, std=0.1, grad=grad) for grad in (False, True))
+    shortcut = kernels.linear_token_scores(make.random(TOKENS, WIDTH), frozen, labels)
+    full = kernels.linear_logprobs(
+        make.random(TOKENS, WIDTH), trained, labels, temperature=0.8, softcap=5.0, return_entropy=True
+    )
+    return [shortcut.logprobs, *full]
+
+
+def _lora_linear(make: Inputs) -> Sequence[Tensor]:
+    x, weight, bias = make.random(TOKENS, WIDTH), make.random(48, WIDTH, std=0.1), make.random(48)
+    a, b = make.random(8, WIDTH, std=0.3), make.random(48, 8, std=0.3)
+    plain = kernels.lora_linear(x, weight, bias, a, b, scale=2.0, residual=make.random(TOKENS, 48))
+    # Masks differ between back ends, so this one's is read off with identities and its effect is undone.
+    eye = torch.eye(WIDTH, dtype=make.dtype, device=make.device)
+    kept = kernels.lora_linear(torch.ones_like(x), eye * 0, None, eye, eye, dropout=0.5, seed=1) != 0
+    dropped = kernels.lora_linear(x, weight, None, a, b, dropout=0.5, seed=1)
+    return [plain, dropped + (2 * x * ~kept) @ a.T @ b.T, (kept.float().mean() * 10).round()]
+
+
+def _packed_attention(make: Inputs) -> Sequence[Tensor]:
+    prompt, run = (0, 40), kernels.QueryRun
+    shared_prefix = [run(0, 40, (prompt,)), run(40, 7, (prompt, (40, 7))), run(47, 20, (prompt, (47, 20)))]
+    samples = kernels.AttentionLayout.from_lengths([1, 45, 21])
+    calls = [(samples, None, None), (samples, 0.2, 9), (kernels.AttentionLayout(shared_prefix), None, None)]
+    return [
+        kernels.packed_attention(*(make.random(TOKENS, h, 64) for h in (4, 2, 2)), layout, scale=scale, window=window)
+        for layout, scale, window in calls
+    ]
+
+
+def _rms_norm(make: Inputs) -> Sequence[Tensor]:
+    frozen = kernels.rms_norm_with_skip(make.random(TOKENS, WIDTH), make.random(WIDTH, grad=False), 1e-2)
+    x, residual = make.random(TOKENS, WIDTH), make.random(TOKENS, WIDTH)
+    return [*frozen, *kernels.rms_norm(x, make.random(WIDTH), 1e-2, residual=residual)]
+
+
+def _rope(make: Inputs) -> Sequence[Tensor]:
+    angles = [make.random(TOKENS, half, grad=False).float() for half in (32, 12)]
+    return [kernels.rope(make.random(TOKENS, 3, 64), angle.cos(), angle.sin()) for angle in angles]
+
+
+# By the name of the op's module in each back end.
+SAMPLES: dict[str, Callable[[Inputs], Sequence[Tensor]]] = {
+    "gated_activation": _gated_activation,
+    "linear_logprobs": _linear_logprobs,
+    "lora_linear": _lora_linear,
+    "packed_attention": _packed_attention,
+    "rms_norm": _rms_norm,
+    "rope": _rope,
+}
