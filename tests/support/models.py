@@ -4,12 +4,16 @@ import functools
 import tempfile
 from pathlib import Path
 
+import torch
 from peft import LoraConfig
-from transformers import AutoConfig
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.utils import logging
 
+from twinkle_mcore.dataloader import Batch
 from twinkle_mcore.model import MegatronModel
-from twinkle_mcore.verify import compare, fixtures, oracle
+from twinkle_mcore.verify import checks, compare, fixtures, oracle
 
 logging.disable_progress_bar()
 
@@ -17,7 +21,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = fixtures.PRIME_VOCABULARY
 CALLS = fixtures.uneven_calls(VOCAB)
 ROWS = [row for call in CALLS for row in call]
-ADAM = {"lr": 1e-2, "eps": 1e-3}
+
 
 _SIZES = {
     "vocab_size": VOCAB,
@@ -84,6 +88,39 @@ def assert_same_tensors(actual, wanted):
 def train(model, calls, **options):
     losses = []
     for rows in calls:
-        losses.append(model.forward_backward(inputs=compare.own_share(model, rows), **options)["loss"])
+        own = rows if isinstance(rows, Batch) else compare.own_share(model, rows)  # a loader has shared it out
+        losses.append(model.forward_backward(inputs=own, **options)["loss"])
         model.clip_grad_and_step(**options)
     return losses
+
+
+@functools.cache
+def chat_model_folder():
+    """A tiny Qwen3 with a byte-level tokenizer and a chat template."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+    wrapped.chat_template = (
+        "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    folder = model_folder("qwen3", vocab_size=257, pad_token_id=None)
+    wrapped.save_pretrained(folder)
+    return folder
+
+
+def reference_weights(base, adapter, steps):
+    """The weights after clipped AdamW steps, and the log-probs of `ROWS` under them."""
+    reference = oracle.load_reference(base, adapter)
+    tensors = oracle.trained_tensors(reference)
+    matrices = [tensor for tensor in tensors.values() if tensor.ndim > 1]
+    vectors = [tensor for tensor in tensors.values() if tensor.ndim == 1]
+    optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}], **checks.ADAM)
+    for rows in steps:
+        oracle.reference_outcome(reference, rows)
+        torch.nn.utils.clip_grad_norm_(tensors.values(), 1.0)
+        optimizer.step()
+    return {name: tensor.detach() for name, tensor in tensors.items()}, [
+        oracle.row_logps(reference, r).detach() for r in ROWS
+    ]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from megatron.core.transformer import ModuleSpec
@@ -105,7 +104,7 @@ class Architecture:
             qk_norm=self.options.qk_norm,
         )
 
-    def megatron_config(self, mesh: DeviceMesh, dtype: torch.dtype, **recompute: Any) -> StackConfig:
+    def megatron_config(self, mesh: DeviceMesh, dtype: torch.dtype, recomputed_regions: tuple[str, ...]) -> StackConfig:
         config = self.config
         windows = self.options.windows or (None,) * config.num_hidden_layers
         return StackConfig(
@@ -145,7 +144,7 @@ class Architecture:
             cuda_graph_modules=[],
             # Megatron must only sum: the engine divides once, by the whole window's count.
             calculate_per_token_loss=True,
-            **recompute,
+            recomputed_regions=recomputed_regions,
         )
 
 
@@ -156,6 +155,8 @@ def _refuse_unimplemented(config: PreTrainedConfig) -> None:
             raise ValueError(f"The config sets {name}={settings[name]!r}, which is not implemented.")
     if settings.get("is_causal") is False:
         raise ValueError("The config sets is_causal=False, but only causal attention is implemented.")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ValueError(f"num_key_value_heads={config.num_key_value_heads} must divide num_attention_heads.")
     one_of("hidden_act", config.hidden_act, tuple(_ACTIVATIONS))
     rope = config.rope_parameters
     one_of("rope_type", rope.get("rope_type"), ROPE_TYPES)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -37,12 +36,18 @@ class Site:
 class Backbone:
     """The base model: pipeline chunks, frozen and zeroed until `load` fills them."""
 
-    def __init__(self, architecture: Architecture, groups: MeshGroups, dtype: torch.dtype, **recompute: Any) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        groups: MeshGroups,
+        dtype: torch.dtype,
+        recomputed_regions: tuple[str, ...] = (),
+    ) -> None:
         self.architecture, self.groups, self.mesh = architecture, groups, groups.mesh
         self.device, self.dtype = groups.device, dtype
         self.tied = bool(architecture.config.tie_word_embeddings)
         point_megatron_at(self.device)
-        self.config = architecture.megatron_config(self.mesh, dtype, **recompute)
+        self.config = architecture.megatron_config(self.mesh, dtype, recomputed_regions)
         self.collection = _megatron_groups(groups)
         self.rotary = Rotary(architecture.config, architecture.head_dim, self.device)
         self.chunks = [self._build_chunk(index) for index in range(self.mesh.vpp_size)]

@@ -21,9 +21,8 @@ class MemoryPolicy:
         self._backbone, self._budget, self._granularity = backbone, budget, granularity
         self.trained_weights = 0
         self._announced = False
-        if granularity != "selective":
-            backbone.config.recompute_method = method
-            backbone.config.recompute_num_layers = layers * len(LAYER_PATTERN)
+        backbone.config.recompute_method = method
+        backbone.config.recompute_num_layers = layers * len(LAYER_PATTERN)
 
     def token_budget(self) -> int:
         """A longer sample gets a micro-batch of its own."""

@@ -12,7 +12,7 @@ SELECTABLE = ("core_attn", "mlp")
 
 
 def recompute_if_selected(config: TransformerConfig, name: str, region: Callable[..., Tensor], *args: Any) -> Tensor:
-    if config.recompute_granularity == "selective" and name in config.recompute_modules and torch.is_grad_enabled():
+    if name in config.recomputed_regions and torch.is_grad_enabled():
         # Dropout masks come from seeds in the arguments, so no generator state needs keeping.
         return checkpoint(region, *args, use_reentrant=False, preserve_rng_state=False)
     return region(*args)

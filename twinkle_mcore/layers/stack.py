@@ -30,6 +30,7 @@ class StackConfig(TransformerConfig):
     attention_windows: tuple[int | None, ...] = ()  # one entry per Megatron layer
     padding_token: int | None = None
     unpadded_vocab_size: int = 0
+    recomputed_regions: tuple[str, ...] = ()
 
 
 def _with_batch_axis(hidden: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ class MLPLayer(TransformerLayer):
 
 def _with_bias(layer: type, bias: bool) -> Any:
     # Megatron has one switch for all biases, where Hugging Face has one for attention and one for the MLP.
-    return lambda *sizes, **options: layer(*sizes, **{**options, "bias": bias})
+    return lambda *sizes, **options: layer(*sizes, **{**options, "bias": bias, "skip_bias_add": False})
 
 
 def stack_spec(*, qkv_bias: bool, projection_bias: bool, mlp_bias: bool, qk_norm: bool) -> ModuleSpec:

@@ -98,10 +98,9 @@ class TwinkleModel:
 
         architecture = self._together("reading the config", read_architecture)
         folder = self._together("fetching the model", lambda: resolve_model(model_id, weights=load_weights))
-        selective = {"recompute_granularity": "selective", "recompute_modules": list(recompute_modules or ["mlp"])}
+        regions = tuple(recompute_modules or ["mlp"]) if recompute_granularity == "selective" else ()
         with watched():
-            recompute = selective if recompute_granularity == "selective" else {}
-            self._backbone = Backbone(architecture, self._groups, self.dtype, **recompute)
+            self._backbone = Backbone(architecture, self._groups, self.dtype, regions)
             if load_weights:
                 self._backbone.load(self._together("opening weights", lambda: TensorFiles.of_model(folder)))
             else:

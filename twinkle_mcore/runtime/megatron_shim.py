@@ -73,12 +73,14 @@ def _torch_for(device: torch.device) -> Any:
 def point_megatron_at(device: torch.device) -> None:
     """Make the loaded megatron-core modules allocate on `device`. Call it again after importing more of them."""
     from megatron.core import parallel_state
+    from megatron.core.tensor_parallel import layers
     from megatron.core.tensor_parallel import random as megatron_random
 
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.core") and isinstance(vars(module).get("torch"), ModuleType | _Overlay):
             vars(module)["torch"] = _torch_for(device)
     if device.type != "cuda":
+        layers.linear_with_grad_accumulation_and_async_allreduce.warned = True  # about a CUDA setting
         set_state = torch.set_rng_state if device.type == "cpu" else torch.get_device_module(device).set_rng_state
         megatron_random._set_cuda_rng_state = lambda state, **_: set_state(state)
     # Sequence-parallel layers gather into this buffer even when they are given their own process groups.

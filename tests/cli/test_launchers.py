@@ -1,0 +1,103 @@
+"""Real torchrun jobs: `verify`, our example, and the published programs."""
+
+import json
+import os
+import re
+import runpy
+import sys
+import textwrap
+
+import pytest
+
+from tests.support.commands import ROOT, output_of, start, succeed, torchrun
+from tests.support.models import chat_model_folder, model_folder
+from tests.support.ranks import Job, free_port
+from twinkle_mcore.cli import main
+from twinkle_mcore.engine.gradients import Gradients
+from twinkle_mcore.verify import oracle
+
+
+def test_verify_on_two_nodes(tmp_path):
+    rendezvous = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    command = ["-m", "twinkle_mcore", "verify", "--model", model_folder("qwen3"), "--tp", 2, "--sp", "--pp", 2]
+    nodes = [torchrun(*rendezvous, "--node-rank", node, *command, cwd=tmp_path) for node in range(2)]
+    first, _ = map(output_of, nodes)
+    assert len(re.findall("^ok ", first, re.MULTILINE)) == 8 and "All checks passed" in first
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_verify_alone(family, tmp_path):
+    assert "All checks passed" in succeed(start("verify", "--model", model_folder(family), "--workdir", tmp_path))
+
+
+def _verify_without_the_tp_sum(*arguments):
+    Gradients._sum_partial_gradients = lambda self: None
+    main(arguments)
+
+
+def test_verify_finds_a_wrong_gradient_and_names_the_tensor(tmp_path):
+    arguments = ["verify", "--model", str(model_folder("qwen3")), "--tp", "2", "--workdir", str(tmp_path)]
+    first, second = Job(2, _verify_without_the_tp_sum, *arguments).wait()
+    assert first.status == second.status == 1
+    assert re.search(r"FAILED full: fp32 log-probs and gradients.*\n.*[qk]_norm\.weight", first.output)
+
+
+def test_our_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["finetune.py", str(chat_model_folder())])
+    runpy.run_path(str(ROOT / "examples/finetune.py"))
+    assert_trained(tmp_path / "output/persona")
+
+
+def assert_trained(adapter):
+    tensors = oracle.trained_tensors(oracle.load_reference(chat_model_folder(), adapter))
+    assert len(tensors) == 28 and all(tensor.any() for tensor in tensors.values())
+
+
+def published(page, heading, last_line, folder):
+    """A program from Twinkle's documentation, with only the package name and the ids changed."""
+    pages = os.environ.get("TWINKLE_EXAMPLES")
+    if not pages:
+        pytest.skip("set TWINKLE_EXAMPLES to a folder with Twinkle's quickstart.txt and cookbook.txt")
+    with open(os.path.join(pages, page), encoding="utf-8") as file:
+        section = file.read().partition(f"\n{heading}\n")[2]
+    code = re.search(rf"^(from |device_mesh =).*?^{re.escape(last_line)}$", section, re.MULTILINE | re.DOTALL)[0]
+    rows = [{"query": f"Who are you, number {n}?", "response": "I am {{NAME}}, by {{AUTHOR}}."} for n in range(60)]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    code = code.replace("ms://swift/self-cognition", "rows.jsonl").replace(
+        "ms://Qwen/Qwen3.5-4B", str(chat_model_folder())
+    )
+    return re.sub(r"\btwinkle\b", "twinkle_mcore", code) + "\n"
+
+
+def test_the_published_quick_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(published("quickstart.txt", "Single GPU Training", "    train()", tmp_path), {"__name__": "__main__"})
+    assert_trained(tmp_path / "output/last-checkpoint")
+
+
+def test_the_published_fsdp_program(tmp_path):
+    program = published("cookbook.txt", "FSDP Training", "    train()", tmp_path)
+    (tmp_path / "train.py").write_text(program)
+    output_of(torchrun("--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node=8", "train.py", cwd=tmp_path))
+    assert_trained(tmp_path / "output/fsdp-checkpoint")
+
+
+def test_the_published_sequence_parallel_program(tmp_path):
+    before = """
+        import twinkle_mcore
+        from twinkle_mcore import DeviceMesh
+        from twinkle_mcore.model import TransformersModel
+    """
+    after = """
+        model.add_adapter_to_model("default", {"target_modules": "all-linear"})
+        for _ in range(2):
+            model.forward_backward(inputs={"input_ids": list(range(50)), "labels": list(range(1, 51))})
+            model.clip_grad_and_step()
+        model.save("long")
+    """
+    fragment = published("cookbook.txt", "Sequence Parallelism", ")", tmp_path)
+    (tmp_path / "train.py").write_text(textwrap.dedent(before) + fragment + textwrap.dedent(after))
+    output_of(torchrun("--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node=8", "train.py", cwd=tmp_path))
+    assert_trained(tmp_path / "output/long")

@@ -1,0 +1,168 @@
+"""`twinkle-mcore train`."""
+
+import json
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.commands import SAMPLE, logged, start, succeed, train_flags
+from tests.support.models import REAL_MODEL, assert_same_tensors, chat_model_folder
+from twinkle_mcore.cli import main
+from twinkle_mcore.template import Template
+from twinkle_mcore.verify import oracle
+
+
+def run(*arguments):
+    main(list(map(str, arguments)))
+
+
+def refusal(capsys, *arguments):
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stopped:
+        run(*arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stopped.value.code and line.startswith("error: ")
+    return line
+
+
+def held_out_loss(rows, *model):
+    reference = oracle.load_reference(*model)
+    with torch.no_grad():
+        return -sum(oracle.row_logps(reference, row).sum().item() for row in rows)
+
+
+def test_a_real_model_learns_what_transformers_and_peft_then_measure(tmp_path):
+    lines = SAMPLE.read_text().splitlines()
+    (tmp_path / "train.jsonl").write_text("\n".join(lines[number] for number in range(len(lines)) if number % 8))
+    run("train", "--model", REAL_MODEL, "--data", tmp_path / "train.jsonl", "--output", tmp_path / "run", "--lr", 1e-3)
+    rows = Template(REAL_MODEL).batch_encode(map(json.loads, lines[::8]))
+    assert held_out_loss(rows, REAL_MODEL, tmp_path / "run") < 0.9 * held_out_loss(rows, REAL_MODEL)
+    assert json.loads((tmp_path / "run/adapter_config.json").read_text())["base_model_name_or_path"] == REAL_MODEL
+
+
+def test_full_fine_tuning_on_questions_and_answers(tmp_path):
+    data = tmp_path / "sums.jsonl"
+    data.write_text("\n".join(json.dumps({"question": f"{n}+1?", "answer": f"It is {n + 1}."}) for n in range(10)))
+    output = succeed(
+        start(*train_flags(tmp_path / "run", "--full", "--epochs", 3, "--batch-size", 4, "--lr", 1e-2, data=data))
+    )
+    assert "step 9/9  loss" in output and "tokens/s" in output and "left" in output
+    assert logged(tmp_path / "run", "epoch") == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    rows = [
+        Template(chat_model_folder()).encode(
+            {"messages": [{"role": "user", "content": "11+1?"}, {"role": "assistant", "content": "It is 12."}]}
+        )
+    ]
+    assert held_out_loss(rows, tmp_path / "run") < 0.7 * held_out_loss(rows, chat_model_folder())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--steps", 1, "--epochs", 1], "--steps or --epochs"),
+        (["--full", "--lora-rank", 4], "--lora-rank or --full"),
+        (["--steps", 0], "--steps"),
+        (["--lr", "nan"], "--lr"),
+        (["--max-time", "soon"], "--max-time"),
+        (["--stpes", 3], "--stpes"),
+        (["--tp", 2], "torchrun"),
+        (["--max-length", 5], "line 1"),
+    ],
+)
+def test_bad_flags(flags, message, tmp_path, capsys):
+    assert message in refusal(capsys, *train_flags(tmp_path / "run", *flags))
+    assert not (tmp_path / "run").exists()
+
+
+def test_bad_models_and_data(tmp_path, capsys):
+    output, unanswered = tmp_path / "run", tmp_path / "unanswered.jsonl"
+    unanswered.write_text(json.dumps({"messages": [{"role": "user", "content": "Anyone?"}]}))
+    assert "absent.jsonl" in refusal(capsys, *train_flags(output, data=tmp_path / "absent.jsonl"))
+    assert "absent.jsonl" in refusal(capsys, *train_flags(output, data="absent.jsonl"))
+    assert "no labelled token" in refusal(capsys, *train_flags(output, data=unanswered))
+    assert "nowhere" in refusal(capsys, "train", "--model", tmp_path / "nowhere", "--data", SAMPLE, "--output", output)
+    assert not output.exists()
+
+
+def test_an_earlier_run_is_never_overwritten_unasked(tmp_path, capsys):
+    (tmp_path / "job.log").write_text("mine")
+    run(*train_flags(tmp_path, "--steps", 2, "--save-every", 1))
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert "earlier run" in refusal(capsys, *train_flags(tmp_path))
+    assert "--lr" in refusal(capsys, *train_flags(tmp_path, "--resume", "--lr", 0.5))
+    assert "absent" in refusal(capsys, *train_flags(tmp_path, "--overwrite", data=tmp_path / "absent"))
+    assert "did not save" in refusal(capsys, *train_flags(chat_model_folder(), "--overwrite"))
+    run(*train_flags(tmp_path, "--steps", 2, "--resume"))
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    run(*train_flags(tmp_path, "--steps", 3, "--resume"))
+    assert logged(tmp_path, "step") == [1, 2, 3]
+    run(*train_flags(tmp_path, "--steps", 1, "--overwrite", "--full"))
+    assert logged(tmp_path, "step") == [1] and (tmp_path / "job.log").read_text() == "mine"
+    assert not list(tmp_path.rglob("adapter*")) and (tmp_path / "model.safetensors").exists()
+    assert "kept no checkpoint" in refusal(capsys, *train_flags(tmp_path, "--steps", 2, "--resume", "--full"))
+
+
+def steps_done(output):
+    path = output / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def assert_same_run(output, unbroken):
+    assert logged(output) == logged(unbroken)
+    assert_same_tensors(*(load_file(folder / "adapter_model.safetensors") for folder in (output, unbroken)))
+
+
+def test_kill_9_at_any_moment_leaves_a_run_that_resumes(tmp_path):
+    flags = ["--steps", 90, "--batch-size", 2, "--lora-dropout", 0.1, "--precision", "bf16", "--resume"]
+    succeed(start(*train_flags(tmp_path / "unbroken", *flags)))
+    output, moments, resumes = tmp_path / "killed", random.Random(0), 0
+    flags += ["--save-every", 1, "--keep", 1]
+    for _ in range(20):
+        reached, job = steps_done(output), start(*train_flags(output, *flags))
+        job.wait_until(lambda reached=reached: steps_done(output) > max(reached, 1))
+        time.sleep(moments.uniform(0, 0.04))
+        (ended,) = job.kill()
+        assert ended.status == -signal.SIGKILL
+        resumes += "Resumed from" in ended.output
+    succeed(start(*train_flags(output, *flags)))
+    assert resumes >= 18
+    assert_same_run(output, tmp_path / "unbroken")
+    assert [path.name for path in (output / "checkpoints").iterdir()] == ["step-90"]
+
+
+def test_signals_and_time_limits_save_and_stop_under_srun(tmp_path):
+    def job(output, *more):
+        return start(*train_flags(output, "--steps", 30, "--pp", 2, "--resume", *more), ranks=2, slurm=True)
+
+    succeed(job(tmp_path / "unbroken"))
+    output = tmp_path / "stopped"
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        reached, running = steps_done(output), job(output)
+        running.wait_until(lambda reached=reached: steps_done(output) > reached)
+        os.kill(running.processes[1].pid, number)
+        assert f"Stopped by {number.name}" in succeed(running)
+        assert (output / f"checkpoints/step-{steps_done(output)}").is_dir()
+    assert "Stopped by --max-time" in succeed(job(output, "--max-time", "0.1s"))
+    succeed(job(output))
+    assert_same_run(output, tmp_path / "unbroken")
+    assert len(list((output / "checkpoints").iterdir())) == 2
+
+
+def test_mesh_flags_train_the_same_model(tmp_path):
+    flags = ["--steps", 3, "--precision", "no"]
+    succeed(start(*train_flags(tmp_path / "alone", *flags)))
+    mesh = ["--tp", 2, "--sp", "--cp", 2, "--fsdp", 2, "--recompute", "full", "--offload-optimizer"]
+    assert "fsdp2 x cp2 x tp2+sp" in succeed(start(*train_flags(tmp_path / "mesh", *flags, *mesh), ranks=8))
+    for name in ("loss", "grad_norm"):
+        assert logged(tmp_path / "mesh", name) == pytest.approx(logged(tmp_path / "alone", name), rel=1e-4)
+
+
+def test_an_impossible_mesh_is_one_line_on_every_rank(tmp_path):
+    for ended in start(*train_flags(tmp_path / "run", "--tp", 3), ranks=3).wait():
+        (line,) = ended.output.splitlines()
+        assert ended.status == 1 and "Sizes that work: 1, 2, 4, 8" in line
