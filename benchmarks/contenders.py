@@ -7,6 +7,7 @@ Each imports its own libraries, so that none is charged for another's memory.
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from itertools import batched
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.workload import DEVICE, WARM_UP_STEPS, Meter, Sample, Workload, count_labels, now
+from twinkle_kernels.bench import liger
 from twinkle_mcore.data_format import IGNORE_INDEX
 
 Result = dict[str, Any]
@@ -103,9 +105,16 @@ def padded_loop(workload: Workload) -> Result:
 
 
 def tuned_peer(workload: Workload) -> Result:
-    """transformers and PEFT, one sample at a time, with the head on labelled rows only and bf16 adapters."""
+    """transformers and PEFT, in the workload's micro-batches, with the head on labelled rows only and bf16 adapters."""
     model = _load_with_lora(workload, bf16_adapters=True)
-    return _train(workload, model, partial(_backward_each_sample, model))
+    return _train(workload, model, partial(_backward_in_batches, model, workload.peer_batch, _plain_loss))
+
+
+def liger_peer(workload: Workload) -> Result:
+    """The tuned peer with Liger's RMS norm, SwiGLU, RoPE and fused cross-entropy, the last in wide chunks."""
+    fused_loss = partial(liger.cross_entropy, reduction="sum", wide=True)
+    model = _load_with_lora(workload, bf16_adapters=True, with_liger=True)
+    return _train(workload, model, partial(_backward_in_batches, model, workload.peer_batch, fused_loss))
 
 
 def compiled_peer(workload: Workload) -> Result:
@@ -119,7 +128,7 @@ def compiled_peer(workload: Workload) -> Result:
     graphs_after_step: list[int] = []
 
     def backward(samples: list[Sample]) -> torch.Tensor:
-        loss = _backward_each_sample(model, samples)
+        loss = _backward_in_batches(model, workload.peer_batch, _plain_loss, samples)
         graphs_after_step.append(counters["stats"]["unique_graphs"])
         return loss
 
@@ -152,10 +161,10 @@ CONTENDERS: dict[str, Callable[[Workload], Result]] = {
     "padded-loop": padded_loop,
     "tuned-peer": tuned_peer,
     "compiled-peer": compiled_peer,
+    "liger-peer": liger_peer,
     "twinkle-mcore": twinkle,
     "matmul-limit": matmul_limit,
 }
-BASELINE = "tuned-peer"
 
 
 def _lora_config(workload: Workload) -> Any:
@@ -166,16 +175,20 @@ def _lora_config(workload: Workload) -> Any:
     )
 
 
-def _load(workload: Workload) -> Any:
-    from transformers import AutoModelForCausalLM
+def _load(workload: Workload, *, with_liger: bool = False) -> Any:
+    if with_liger:
+        from liger_kernel.transformers import AutoLigerKernelForCausalLM as AutoModel
+    else:
+        from transformers import AutoModelForCausalLM as AutoModel
 
-    return AutoModelForCausalLM.from_pretrained(workload.model_folder, dtype=torch.bfloat16).to(DEVICE)
+    return AutoModel.from_pretrained(workload.model_folder, dtype=torch.bfloat16).to(DEVICE)
 
 
-def _load_with_lora(workload: Workload, *, bf16_adapters: bool) -> Any:
+def _load_with_lora(workload: Workload, *, bf16_adapters: bool, with_liger: bool = False) -> Any:
     from peft import get_peft_model
 
-    return get_peft_model(_load(workload), _lora_config(workload), autocast_adapter_dtype=not bf16_adapters).train()
+    base = _load(workload, with_liger=with_liger)
+    return get_peft_model(base, _lora_config(workload), autocast_adapter_dtype=not bf16_adapters).train()
 
 
 def _unshifted(sample: Sample) -> list[int]:
@@ -183,22 +196,30 @@ def _unshifted(sample: Sample) -> list[int]:
     return [IGNORE_INDEX, *sample["labels"][:-1]]
 
 
-def _padded(rows: list[list[int]], filler: int) -> torch.Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=filler).to(DEVICE)
+def _padded(rows: list[list[int]], filler: int, device: torch.device = DEVICE) -> torch.Tensor:
+    padded = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=filler)
+    return padded.to(device, non_blocking=True)
 
 
-def _backward_each_sample(model: Any, samples: list[Sample]) -> torch.Tensor:
+def _plain_loss(hidden: torch.Tensor, head: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(F.linear(hidden, head).float(), targets, reduction="sum")
+
+
+def _backward_in_batches(
+    model: Any, batch_size: int, summed_loss: Callable[..., torch.Tensor], samples: list[Sample]
+) -> torch.Tensor:
     decoder, head = model.get_decoder(), model.get_output_embeddings()
     label_count = count_labels(samples)
     total = torch.zeros((), device=DEVICE)
-    for sample in samples:
-        labels = torch.tensor(sample["labels"])
-        rows = (labels != IGNORE_INDEX).nonzero()[:, 0]  # On the host, so that the device is not waited for.
-        ids, targets, rows = (
-            tensor.to(DEVICE, non_blocking=True) for tensor in (torch.tensor([sample["input_ids"]]), labels[rows], rows)
-        )
-        hidden = decoder(input_ids=ids, use_cache=False).last_hidden_state[0]
-        loss = F.cross_entropy(head(hidden[rows]).float(), targets, reduction="sum") / label_count
+    for batch in batched(samples, batch_size):
+        # On the host, so that the device is not waited for.
+        labels = _padded([sample["labels"] for sample in batch], IGNORE_INDEX, torch.device("cpu")).flatten()
+        rows = (labels != IGNORE_INDEX).nonzero()[:, 0]
+        targets, rows = (tensor.to(DEVICE, non_blocking=True) for tensor in (labels[rows], rows))
+        # No labelled token sees padding on its right, and without a mask attention takes its fastest kernel.
+        ids = _padded([sample["input_ids"] for sample in batch], 0)
+        hidden = decoder(input_ids=ids, use_cache=False).last_hidden_state.flatten(0, 1)
+        loss = summed_loss(hidden[rows], head.weight, targets) / label_count
         loss.backward()
         total += loss.detach()
     return total

@@ -1,33 +1,48 @@
 """Run contenders one after another, each in a process of its own, and print what they measured."""
 
+import argparse
 import json
 import os
-import platform
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from benchmarks.contenders import BASELINE, CONTENDERS, Result
+from benchmarks.contenders import CONTENDERS, Result
 from benchmarks.workload import DEVICE, WARM_UP_STEPS, Workload
+from twinkle_kernels.bench.machine import hardware, versions
 
-_PACKAGES = ("torch", "transformers", "peft", "trl", "megatron-core", "twinkle-mcore")
+_PACKAGES = ("torch", "transformers", "peft", "trl", "liger-kernel", "megatron-core", "twinkle-mcore")
 _COLUMNS = (
     ("tokens/s", "tokens_per_second", ",.0f"),
-    ("x tuned peer", "ratio", ".2f"),
+    ("x baseline", "ratio", ".2f"),
     ("peak MiB", "peak_mib", ",.0f"),
     ("first loss", "first_loss", ".4f"),
     ("last loss", "last_loss", ".4f"),
 )
 
 
-def compare(workload: Workload, names: Sequence[str], json_file: Path | None) -> bool:
+def parse_arguments(parser: argparse.ArgumentParser, contenders: Sequence[str], steps: int) -> argparse.Namespace:
+    """Add the flags that every workload has, with these defaults, and parse the command line."""
+    parser.add_argument("--steps", type=int, default=steps, help="timed steps after the warm-up (default: %(default)s)")
+    parser.add_argument("--only", nargs="+", default=contenders, metavar="NAME", help=", ".join(CONTENDERS))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    arguments = parser.parse_args()
+    arguments.only = [name for group in arguments.only for name in group.split(",")]
+    if unknown := [name for name in arguments.only if name not in CONTENDERS]:
+        parser.error(f"Unknown contender {unknown[0]!r}. Choose from {', '.join(CONTENDERS)}.")
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, not {arguments.steps}.")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"The folder {arguments.json.parent} does not exist.")
+    return arguments
+
+
+def compare(workload: Workload, names: Sequence[str], json_file: Path | None, baseline: str = "tuned-peer") -> bool:
     """Print the table, and return whether every contender finished."""
     results: dict[str, Result] = {}
     report = {
@@ -35,16 +50,19 @@ def compare(workload: Workload, names: Sequence[str], json_file: Path | None) ->
         "model": workload.model_folder,
         "timed_steps": len(workload.steps) - WARM_UP_STEPS,
         "timed_tokens": workload.timed_tokens,
-        "hardware": _hardware(),
-        "versions": _versions(),
+        "baseline": baseline,
+        "hardware": hardware(DEVICE),
+        "versions": versions(_PACKAGES),
     }
-    for name in names:
-        print(f"Running {name} ...", file=sys.stderr, flush=True)
-        results[name] = _run_apart(name, workload)
-        _add_ratios(results)
-        if json_file:  # After each contender, so that an interrupted run keeps what it has.
-            json_file.write_text(json.dumps({**report, "results": results}, indent=2) + "\n")
-    print(*(f"{key}: {value}" for key, value in report.items()), "", _table(results), sep="\n")
+    try:
+        for name in names:
+            print(f"Running {name} ...", file=sys.stderr, flush=True)
+            results[name] = _run_apart(name, workload)
+            _add_ratios(results, baseline)
+            if json_file:
+                json_file.write_text(json.dumps({**report, "results": results}, indent=2) + "\n")
+    finally:  # An interrupted run still shows what it has.
+        print(*(f"{key}: {value}" for key, value in report.items()), "", _table(results), sep="\n", flush=True)
     return not any("error" in result for result in results.values())
 
 
@@ -68,8 +86,8 @@ def _run_apart(name: str, workload: Workload) -> Result:
     return {"error": f"exit status {process.returncode}: {last_line}"}
 
 
-def _add_ratios(results: dict[str, Result]) -> None:
-    baseline = results.get(BASELINE, {}).get("tokens_per_second")
+def _add_ratios(results: dict[str, Result], baseline_name: str) -> None:
+    baseline = results.get(baseline_name, {}).get("tokens_per_second")
     for result in results.values():
         if baseline and "tokens_per_second" in result:
             result["ratio"] = result["tokens_per_second"] / baseline
@@ -82,20 +100,6 @@ def _table(results: dict[str, Result]) -> str:
     lines = ["| " + " | ".join([row[0].ljust(14), *(cell.rjust(12) for cell in row[1:])]) + " |" for row in rows]
     failures = [f"\n{name} failed with {result['error']}" for name, result in results.items() if "error" in result]
     return "\n".join(lines + failures)
-
-
-def _hardware() -> str:
-    if DEVICE.type == "cuda":
-        return torch.cuda.get_device_name()
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {torch.get_num_threads()} threads"
-
-
-def _versions() -> dict[str, Any]:
-    installed = {package: next(iter(metadata.distributions(name=package)), None) for package in _PACKAGES}
-    return {"python": platform.python_version()} | {name: found.version for name, found in installed.items() if found}
 
 
 def _run_here(name: str, job: str, answer: str) -> None:

@@ -6,10 +6,9 @@ from itertools import batched
 from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.runner import compare
-from benchmarks.workload import WARM_UP_STEPS, Workload
+from benchmarks.runner import compare, parse_arguments
+from benchmarks.workload import DEVICE, WARM_UP_STEPS, Workload
 from twinkle_mcore.dataset import Dataset, DatasetMeta
-from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.hub import resolve_model
 
 SAMPLES_PER_STEP = 8
@@ -18,7 +17,7 @@ SAMPLES_PER_STEP = 8
 def sft_workload(data: Path, model_id: str, timed_steps: int) -> Workload:
     """Tokenize once, so that every contender gets the same ids and labels."""
     file = data / "gsm8k_train.jsonl" if data.is_dir() else data
-    rows = (WARM_UP_STEPS + positive_int("--steps", timed_steps)) * SAMPLES_PER_STEP
+    rows = (WARM_UP_STEPS + timed_steps) * SAMPLES_PER_STEP
     dataset = Dataset(DatasetMeta(file, data_slice=range(rows)))
     if len(dataset) < rows:
         raise ValueError(f"{file} has {len(dataset)} rows, but {timed_steps} steps and the warm-up need {rows}.")
@@ -33,20 +32,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sft", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="gsm8k_train.jsonl, or the folder that holds it")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=8, help="timed steps after the warm-up (default: %(default)s)")
-    parser.add_argument("--only", nargs="+", default=list(CONTENDERS), metavar="NAME", help=", ".join(CONTENDERS))
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    arguments = parser.parse_args()
-    names = [name for group in arguments.only for name in group.split(",")]
-    if unknown := [name for name in names if name not in CONTENDERS]:
-        parser.error(f"Unknown contender {unknown[0]!r}. Choose from {', '.join(CONTENDERS)}.")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"The folder {arguments.json.parent} does not exist.")
+    contenders = [name for name in CONTENDERS if name != "liger-peer" or DEVICE.type == "cuda"]
+    arguments = parse_arguments(parser, contenders, steps=8)
     try:
         workload = sft_workload(arguments.data, arguments.model, arguments.steps)
     except (ValueError, FileNotFoundError) as error:
         parser.error(str(error))
-    sys.exit(0 if compare(workload, names, arguments.json) else 1)
+    sys.exit(0 if compare(workload, arguments.only, arguments.json) else 1)
 
 
 if __name__ == "__main__":

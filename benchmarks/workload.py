@@ -26,6 +26,8 @@ class Workload:
     lora_rank: int = 8
     lora_alpha: int = 32
     learning_rate: float = 1e-4
+    peer_batch: int = 1
+    """Samples in a micro-batch of the tuned, compiled and Liger peers."""
 
     @property
     def timed_samples(self) -> list[Sample]:

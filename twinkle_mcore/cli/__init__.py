@@ -9,6 +9,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from twinkle_mcore.cli.settings import TrainSettings, VerifySettings
+from twinkle_mcore.cli.tool_settings import BenchSettings, DeviceSettings
 from twinkle_mcore.runtime import launcher
 
 app = App(
@@ -34,6 +35,28 @@ def verify(settings: VerifySettings) -> None:
     from twinkle_mcore.cli.verification import run_verification
 
     run_verification(settings)
+
+
+@app.command
+def doctor(settings: DeviceSettings | None = None) -> None:
+    """Show the device and each op's back end, and check each on a small input."""
+    from twinkle_mcore.cli.diagnosis import run_doctor
+
+    run_doctor(settings or DeviceSettings())
+
+
+@app.command
+def bench(*op: str, settings: BenchSettings | None = None) -> None:
+    """Measure each op's time, memory and error beside eager PyTorch, torch.compile and Liger.
+
+    Parameters
+    ----------
+    op
+        Such as linear_logprobs. By default, all.
+    """
+    from twinkle_mcore.cli.benchmarking import run_bench
+
+    run_bench(op, settings or BenchSettings())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

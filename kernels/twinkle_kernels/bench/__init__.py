@@ -1,0 +1,1 @@
+"""Microbenchmarks of each op beside its peers, which `twinkle-mcore bench` runs."""

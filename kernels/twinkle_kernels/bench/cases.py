@@ -1,0 +1,184 @@
+"""Each op's inputs, and the ways to compute it: ours, plain PyTorch and Liger."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+import twinkle_kernels as ours
+from twinkle_kernels.bench import liger
+from twinkle_kernels.bench.sizes import Size
+
+type Compute = Callable[..., Any]
+
+OURS, EAGER, COMPILED, FLOOR = "twinkle", "eager", "compiled", "bare-matmuls"
+_EPS = 1e-6
+_LORA_RANK, _LORA_SCALE = 8, 4.0
+# Sample lengths in attention, as shares of the tokens.
+_SIXTEENTHS = (1, 4, 2, 3, 1, 2, 3)
+
+
+@dataclass
+class Case:
+    """Every contender takes `inputs` in order, and is differentiated for those that require a gradient."""
+
+    shape: str
+    inputs: list[Tensor]
+    ours: Compute
+    eager: Compute
+    peers: dict[str, Compute] = field(default_factory=dict)
+    exact: Compute | None = None
+    """What gives the fp32 truth, where `eager` would need too much memory."""
+
+    def contenders(self) -> dict[str, Compute]:
+        return {OURS: self.ours, EAGER: self.eager, **self.peers, COMPILED: self.eager}
+
+
+@dataclass
+class Draw:
+    device: torch.device
+    dtype: torch.dtype
+
+    def frozen(self, *shape: int, spread: float = 1.0) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(0, spread)
+
+    def trained(self, *shape: int, spread: float = 1.0) -> Tensor:
+        return self.frozen(*shape, spread=spread).requires_grad_()
+
+
+class _BareMatmuls(torch.autograd.Function):
+    """A frozen head's two products and nothing else, with the logits in memory that is already mapped."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:
+        ctx.operands = logits, weight
+        return torch.mm(hidden, weight.T, out=logits)[:, 0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        return torch.mm(*ctx.operands), None, None
+
+
+def _linear_logprobs(size: Size, draw: Draw) -> Case:
+    def eager(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(hidden, weight).float(), labels, reduction="none")
+
+    def in_slices(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+        slices = zip(hidden.split(512), labels.split(512), strict=True)
+        return torch.cat([checkpoint(eager, rows, weight, targets, use_reentrant=False) for rows, targets in slices])
+
+    logits = draw.frozen(0)  # Grown by the first call, so that no other contender pays for it.
+
+    def bare_matmuls(hidden: Tensor, weight: Tensor, _: Tensor) -> Tensor:
+        return _BareMatmuls.apply(hidden, weight, logits.resize_(size.tokens, size.vocabulary))
+
+    return Case(
+        f"{size.tokens} x {size.hidden} x {size.vocabulary}, frozen head",
+        [
+            draw.trained(size.tokens, size.hidden),
+            draw.frozen(size.vocabulary, size.hidden, spread=2 * size.hidden**-0.5),
+            torch.randint(size.vocabulary, (size.tokens,), device=draw.device),
+        ],
+        lambda *inputs: -ours.linear_logprobs(*inputs),  # type: ignore[operator]
+        eager,
+        {
+            FLOOR: bare_matmuls,
+            "liger-per-token": partial(liger.cross_entropy, reduction="none"),
+            "liger-per-token-wide": partial(liger.cross_entropy, reduction="none", wide=True),
+            "liger-fused-ce": partial(liger.cross_entropy, reduction="sum"),
+            "liger-fused-ce-wide": partial(liger.cross_entropy, reduction="sum", wide=True),
+            "liger-scaled-ce": liger.scaled_cross_entropy,
+        },
+        exact=in_slices,
+    )
+
+
+def _rms_norm(size: Size, draw: Draw) -> Case:
+    def eager(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        stream = x + residual
+        return F.rms_norm(stream, weight.shape, weight, _EPS), stream
+
+    rows = size.tokens, size.hidden
+    return Case(
+        f"{size.tokens} x {size.hidden}, with residual",
+        [draw.trained(*rows), draw.trained(*rows), (1 + draw.frozen(size.hidden, spread=0.1)).requires_grad_()],
+        lambda x, residual, weight: ours.rms_norm(x, weight, _EPS, residual=residual),
+        eager,
+        {"liger": partial(liger.add_rms_norm, eps=_EPS)},
+    )
+
+
+def _gated_activation(size: Size, draw: Draw) -> Case:
+    def eager(x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+
+    inputs = [draw.trained(size.tokens, 2 * size.ffn)]
+    return Case(f"{size.tokens} x {size.ffn}, SwiGLU", inputs, ours.gated_activation, eager, {"liger": liger.swiglu})
+
+
+def _rope(size: Size, draw: Draw) -> Case:
+    angles = 100 * torch.rand(size.tokens, size.head_dim // 2, device=draw.device)
+    tables = angles.cos(), angles.sin()
+    # The peers take Hugging Face's tables: of the full width, and in the model's dtype.
+    cos, sin = (table.repeat(1, 2) for table in tables)
+    peer_tables = {dtype: (cos.to(dtype), sin.to(dtype)) for dtype in (draw.dtype, torch.float32)}
+
+    def rotate(x: Tensor) -> Tensor:
+        (first, second), (cos, sin) = x.chunk(2, -1), peer_tables[x.dtype]
+        return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+    return Case(
+        f"{size.tokens} x ({size.heads} + {size.kv_heads}) x {size.head_dim}",
+        [draw.trained(size.tokens, heads, size.head_dim) for heads in (size.heads, size.kv_heads)],
+        lambda q, k: (ours.rope(q, *tables), ours.rope(k, *tables)),
+        lambda q, k: (rotate(q), rotate(k)),
+        {"liger": lambda q, k: liger.rope(q, k, *peer_tables[q.dtype])},
+    )
+
+
+def _lora_linear(size: Size, draw: Draw) -> Case:
+    spread = size.ffn**-0.5
+    return Case(
+        f"{size.tokens} x {size.ffn} x {size.hidden}, rank {_LORA_RANK}, with residual",
+        [
+            draw.trained(size.tokens, size.ffn),
+            draw.frozen(size.hidden, size.ffn, spread=spread),
+            draw.trained(_LORA_RANK, size.ffn, spread=spread),
+            draw.trained(size.hidden, _LORA_RANK, spread=0.1),
+            draw.trained(size.tokens, size.hidden),
+        ],
+        lambda x, weight, a, b, residual: ours.lora_linear(x, weight, None, a, b, scale=_LORA_SCALE, residual=residual),
+        lambda x, weight, a, b, residual: residual + F.linear(x, weight) + F.linear(F.linear(x, a), b) * _LORA_SCALE,
+    )
+
+
+def _packed_attention(size: Size, draw: Draw) -> Case:
+    lengths = [size.tokens * share // 16 for share in _SIXTEENTHS]
+
+    def each_sample(*qkv: Tensor) -> Tensor:
+        samples = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in qkv), strict=True)
+        outputs = [F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True) for q, k, v in samples]
+        return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    return Case(
+        f"{size.tokens} x {size.heads}/{size.kv_heads} x {size.head_dim}, {len(lengths)} samples",
+        [draw.trained(size.tokens, heads, size.head_dim) for heads in (size.heads, size.kv_heads, size.kv_heads)],
+        partial(ours.packed_attention, layout=ours.AttentionLayout.from_lengths(lengths)),
+        each_sample,
+    )
+
+
+CASES: dict[str, Callable[[Size, Draw], Case]] = {
+    "linear_logprobs": _linear_logprobs,
+    "rms_norm": _rms_norm,
+    "gated_activation": _gated_activation,
+    "rope": _rope,
+    "lora_linear": _lora_linear,
+    "packed_attention": _packed_attention,
+}
