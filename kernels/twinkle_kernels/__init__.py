@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from twinkle_kernels.ops.linear_logprobs import linear_token_scores as linear_token_scores
     from twinkle_kernels.ops.lora_linear import lora_linear as lora_linear
     from twinkle_kernels.ops.packed_attention import packed_attention as packed_attention
+    from twinkle_kernels.ops.packing import gather_rows as gather_rows
+    from twinkle_kernels.ops.packing import pack_padded as pack_padded
+    from twinkle_kernels.ops.packing import pad_packed as pad_packed
+    from twinkle_kernels.ops.packing import scatter_rows as scatter_rows
+    from twinkle_kernels.ops.packing import segment_boundaries as segment_boundaries
+    from twinkle_kernels.ops.packing import token_positions as token_positions
     from twinkle_kernels.ops.rms_norm import rms_norm as rms_norm
     from twinkle_kernels.ops.rms_norm import rms_norm_with_skip as rms_norm_with_skip
     from twinkle_kernels.ops.rope import rope as rope
@@ -31,13 +37,19 @@ _MODULE_OF = {
     "check_op": "self_check",
     "explain": "dispatch",
     "gated_activation": "ops.gated_activation",
+    "gather_rows": "ops.packing",
     "linear_logprobs": "ops.linear_logprobs",
     "linear_token_scores": "ops.linear_logprobs",
     "lora_linear": "ops.lora_linear",
+    "pack_padded": "ops.packing",
     "packed_attention": "ops.packed_attention",
+    "pad_packed": "ops.packing",
     "rms_norm": "ops.rms_norm",
     "rms_norm_with_skip": "ops.rms_norm",
     "rope": "ops.rope",
+    "scatter_rows": "ops.packing",
+    "segment_boundaries": "ops.packing",
+    "token_positions": "ops.packing",
     "use_backend": "dispatch",
 }
 __all__ = list(_MODULE_OF)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import twinkle_kernels as kernels
+from twinkle_kernels.dispatch import pick_backend
 
 TOKENS, WIDTH = 67, 80
 
@@ -68,6 +69,20 @@ def _packed_attention(make: Inputs) -> Sequence[Tensor]:
     ]
 
 
+def _packing(make: Inputs) -> Sequence[Tensor]:
+    boundaries, rows = kernels.segment_boundaries(make.integers(10, 7)), make.integers(TOKENS + 5, 90) - 5
+    outputs = [boundaries, *kernels.token_positions(boundaries, TOKENS)]
+    for width in (WIDTH, 3):
+        outputs += [
+            kernels.pack_padded(make.random(7, 9, width, std=9), boundaries, TOKENS),
+            kernels.pad_packed(make.random(TOKENS, width, std=9), boundaries, 9, fill=1),
+            kernels.gather_rows(make.random(TOKENS, width, std=9), rows),
+        ]
+        if make.dtype.is_floating_point:
+            outputs.append(kernels.scatter_rows(make.random(90, width), rows, TOKENS))
+    return outputs
+
+
 def _rms_norm(make: Inputs) -> Sequence[Tensor]:
     frozen = kernels.rms_norm_with_skip(make.random(TOKENS, WIDTH), make.random(WIDTH, grad=False), 1e-2)
     x, residual = make.random(TOKENS, WIDTH), make.random(TOKENS, WIDTH)
@@ -79,12 +94,20 @@ def _rope(make: Inputs) -> Sequence[Tensor]:
     return [kernels.rope(make.random(TOKENS, 3, 64), angle.cos(), angle.sin()) for angle in angles]
 
 
+def _wide_attention(make: Inputs) -> Sequence[Tensor]:
+    layout = kernels.AttentionLayout([kernels.QueryRun(0, 40, ((0, 40),)), kernels.QueryRun(40, 27, ((0, TOKENS),))])
+    q, k, v = (make.random(TOKENS, heads, 264) for heads in (2, 1, 1))
+    return [pick_backend("wide_attention", q).attend(q, k, v, layout, 0.06, window) for window in (None, 9)]
+
+
 # By the name of the op's module in each back end.
 SAMPLES: dict[str, Callable[[Inputs], Sequence[Tensor]]] = {
     "gated_activation": _gated_activation,
     "linear_logprobs": _linear_logprobs,
     "lora_linear": _lora_linear,
     "packed_attention": _packed_attention,
+    "packing": _packing,
     "rms_norm": _rms_norm,
     "rope": _rope,
+    "wide_attention": _wide_attention,
 }

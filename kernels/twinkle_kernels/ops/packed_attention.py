@@ -1,5 +1,6 @@
 """Causal attention over a packed token stream."""
 
+import torch
 from torch import Tensor
 
 from twinkle_kernels.dispatch import pick_backend
@@ -14,6 +15,14 @@ def packed_attention(
 
     A query sees its run's context up to itself; with `window`, only the last `window` of those positions.
     """
+    # Traced, a layout's lengths would be constants, and every micro-batch would compile again.
+    attend = torch.compiler.disable(_attend) if torch.compiler.is_compiling() else _attend
+    return attend(q, k, v, layout, scale, window)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout, scale: float | None, window: int | None
+) -> Tensor:
     check_tensor("q", q, (layout.query_count, "heads", "d"), q.device)
     check_tensor("k", k, ("keys", "kv_heads", q.shape[2]), q.device, q.dtype)
     check_tensor("v", v, (*k.shape[:2], "dv"), q.device, q.dtype)
@@ -26,6 +35,8 @@ def packed_attention(
         raise ValueError(f"the layout reads {layout.min_key_count} keys, but k has {keys}")
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, got {window}")
+    if scale is not None and not scale > 0:
+        raise ValueError(f"scale must be positive, got {scale}")
     if layout.query_count == 0:
         # Empty sums keep all three inputs in the graph, with zero gradients.
         return q.new_zeros(0, heads, v.shape[2]) + (q.sum() + k[:0].sum() + v[:0].sum())

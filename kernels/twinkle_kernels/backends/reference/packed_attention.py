@@ -3,6 +3,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from twinkle_kernels.backends.varlen import busy_runs, in_context_order
 from twinkle_kernels.layout import AttentionLayout
 
 MASKED_QUERY_CHUNK = 1024
@@ -11,27 +12,18 @@ MASKED_QUERY_CHUNK = 1024
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout, scale: float, window: int | None) -> Tensor:
     """Differentiable, because attention libraries bring their own autograd. There is at least one query."""
     value_width = v.shape[2]
-    rows = layout.derived(_context_rows, len(k), k.device)
-    if rows is not None:
-        k, v = k.index_select(0, rows), v.index_select(0, rows)
+    k, v = (in_context_order(x, layout, lambda x, rows: x.index_select(0, rows)) for x in (k, v))
     q, k, v = _fit_fused_sdpa(q, k, v)
 
     # One split, not a slice per run: each slice's gradient would be as large as the whole tensor.
-    lengths = [run.length for run in layout.runs]
-    contexts = [run.context_length for run in layout.runs]
+    lengths = [run.length for run in busy_runs(layout)]
+    contexts = [run.context_length for run in busy_runs(layout)]
     runs = zip(q.split(lengths), k.split(contexts), v.split(contexts), strict=True)
-    out = torch.cat([_attend_run(*run, scale, window) for run in runs if len(run[0])])
+    out = torch.cat([_attend_run(*run, scale, window) for run in runs])
     if q.is_cpu:
         # The CPU's SDPA returns zeros for a short row of NaN scores, which would hide an overflow.
         out = out + (q.detach() * 0).sum(2, keepdim=True)
     return out[..., :value_width].contiguous()
-
-
-def _context_rows(layout: AttentionLayout, key_count: int, device: torch.device) -> Tensor | None:
-    """The key rows of every run's context in turn, or None if the keys are already in that order."""
-    ranges = [key_range for run in layout.runs for key_range in run.key_ranges]
-    rows = torch.cat([torch.arange(start, start + length, device="cpu") for start, length in ranges])
-    return None if torch.equal(rows, torch.arange(key_count, device="cpu")) else rows.to(device, non_blocking=True)
 
 
 def _fit_fused_sdpa(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
