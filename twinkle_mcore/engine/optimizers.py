@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from twinkle_mcore.engine.apex_adam import ApexAdamW, apex_adam_works, apex_has_options
 from twinkle_mcore.runtime.components import find_class
 
 _MEGATRON_NAMES = ("default", "MegatronOptimizer", "Adam")
@@ -80,5 +81,7 @@ class OptimizerRecipe:
             groups[1]["weight_decay"] = 0.0
         is_adam = self.factory in (torch.optim.Adam, torch.optim.AdamW)
         if is_adam and device.type in ("cpu", "cuda") and not {"fused", "foreach"} & set(options):
+            if self.factory is torch.optim.AdamW and apex_has_options(options) and apex_adam_works(device):
+                return ApexAdamW(groups, **options)
             options["fused"] = True
         return self.factory(groups, **options)

@@ -1,5 +1,6 @@
 """Megatron's HybridModel, called with a packed micro-batch."""
 
+import os
 from typing import Any
 
 from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -9,9 +10,19 @@ from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.embedding import embed
 from twinkle_mcore.layers.head import HeadOptions, Scores, score_labels
 
+_ATTENTION_SWITCHES = ("NVTE_FLASH_ATTN", "NVTE_FUSED_ATTN", "NVTE_UNFUSED_ATTN")
+
 
 class PackedModel(HybridModel):
     """One pipeline chunk. The last returns `Scores`; the others return hidden states."""
+
+    def __init__(self, **options: Any) -> None:
+        # Megatron asserts that the user has switched off none of Transformer Engine's attention kernels.
+        switches = {name: os.environ.pop(name) for name in _ATTENTION_SWITCHES if name in os.environ}
+        try:
+            super().__init__(**options)
+        finally:
+            os.environ.update(switches)
 
     def setup_embeddings_and_output_layer(self) -> None:
         """Nothing to copy between stages: both ends of a tied pipeline load the same tensor."""
