@@ -83,7 +83,8 @@ __global__ void fold_tile_kernel(Tile tile, SoftmaxState state, bool keep_weight
 
     const float shift = old_peak - peak, decay = expf(shift), old_mass = state.mass.at<float>(row) * decay;
     if (state.argmax.data && peak > old_peak) state.argmax.at<int64_t>(row) = tile.first_id + best_column;
-    if (state.moment.data) state.moment.at<float>(row) = state.moment.at<float>(row) * decay + old_mass * shift + moment;
+    if (state.moment.data)
+      state.moment.at<float>(row) = state.moment.at<float>(row) * decay + old_mass * shift + moment;
     state.mass.at<float>(row) = old_mass + mass;
     state.peak.at<float>(row) = peak;
     decays.at<float>(row) = decay;

@@ -63,6 +63,7 @@ def _packed_attention(make: Inputs) -> Sequence[Tensor]:
     shared_prefix = [run(0, 40, (prompt,)), run(40, 7, (prompt, (40, 7))), run(47, 20, (prompt, (47, 20)))]
     samples = kernels.AttentionLayout.from_lengths([1, 45, 21])
     calls = [(samples, None, None), (samples, 0.2, 9), (kernels.AttentionLayout(shared_prefix), None, None)]
+    calls.append((kernels.AttentionLayout(shared_prefix), None, 9))
     return [
         kernels.packed_attention(*(make.random(TOKENS, h, 64) for h in (4, 2, 2)), layout, scale=scale, window=window)
         for layout, scale, window in calls

@@ -106,6 +106,8 @@ def test_no_runs(dtype):
 
 
 def test_repeats_bit_for_bit(dtype, threads):
+    if torch.get_default_device().type != "cpu":
+        pytest.skip("the GPU libraries sum gradients with atomics")
     inputs, attend = make_inputs(SHARED_PREFIX, dtype), partial(packed_attention, layout=SHARED_PREFIX)
     first, second = (outputs_and_gradients(attend, inputs, dtype) for _ in range(2))
     assert all(map(torch.equal, first, second))
@@ -155,3 +157,5 @@ def test_bad_arguments():
         packed_attention(q[:, :5], k, v, SAMPLES)
     with pytest.raises(ValueError, match="window"):
         packed_attention(q, k, v, SAMPLES, window=0)
+    with pytest.raises(ValueError, match="scale"):
+        packed_attention(q, k, v, SAMPLES, scale=0)

@@ -4,7 +4,6 @@ Sizes of results are arguments, so nothing waits for a device. A bad index is a 
 device-side assert elsewhere.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,29 +14,30 @@ from twinkle_kernels.dispatch import pick_backend
 from twinkle_kernels.ops.checks import check_tensor
 
 _WHOLE_DTYPES = (torch.int64, torch.int32, torch.uint8, torch.bool)
+_OPPOSITE = {"pack": "pad", "pad": "pack", "gather": "scatter", "scatter": "gather"}
 
 
 class _Move(torch.autograd.Function):
-    """A linear map of rows, whose gradient is the map in the opposite direction."""
+    """A linear map of rows, whose gradient is the opposite map."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, index: Tensor, move: Callable[..., Tensor], move_back: Callable[..., Tensor], *sizes: Any
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, index: Tensor, move: str, sizes: tuple[float, ...]) -> Tensor:
+        backend = pick_backend("packing", x)
         ctx.save_for_backward(index)
-        ctx.move_back, ctx.rows = move_back, x.shape[-2]
-        return move(x, index, *sizes)
+        ctx.move_back = getattr(backend, _OPPOSITE[move])
+        ctx.sizes = () if move == "scatter" else (x.shape[-2],)  # A gather's size is its index's.
+        return getattr(backend, move)(x, index, *sizes)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.move_back(grad, *ctx.saved_tensors, ctx.rows), *[None] * (len(ctx.needs_input_grad) - 1)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.move_back(grad, *ctx.saved_tensors, *ctx.sizes), None, None, None
 
 
-def _move(x: Tensor, row_dims: int, index: Tensor, there: str, back: str, *sizes: Any) -> Tensor:
-    backend, row_shape = pick_backend("packing", x), x.shape[row_dims:]
-    flat = x.reshape(*x.shape[:row_dims], row_shape.numel())
-    out = _Move.apply(flat, index, getattr(backend, there), getattr(backend, back), *sizes)
+def _move(move: str, x: Tensor, index: Tensor, *sizes: float) -> Tensor:
+    row_dims = 2 if move == "pack" else 1
+    row_shape = x.shape[row_dims:]
+    out = _Move.apply(x.reshape(*x.shape[:row_dims], row_shape.numel()), index, move, sizes)
     return out.view(out.shape[:-1] + row_shape)
 
 
@@ -82,14 +82,14 @@ def pack_padded(padded: Tensor, boundaries: Tensor, tokens: int) -> Tensor:
     _check_values("padded", padded, "segments", "longest")
     check_tensor("boundaries", boundaries, (len(padded) + 1,), padded.device, torch.int32)
     _check_boundaries(boundaries, padded.device, tokens, padded.shape[1])
-    return _move(padded, 2, boundaries, "pack", "pad", tokens)
+    return _move("pack", padded, boundaries, tokens)
 
 
 def pad_packed(packed: Tensor, boundaries: Tensor, longest: int, *, fill: float = 0) -> Tensor:
     """Maps [tokens, ...] to [B, longest, ...], right-padded with `fill`."""
     _check_values("packed", packed, "tokens")
     _check_boundaries(boundaries, packed.device, len(packed), longest)
-    return _move(packed, 1, boundaries, "pad", "pack", longest, fill)
+    return _move("pad", packed, boundaries, longest, fill)
 
 
 def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ def gather_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 def gather_valid_rows(x: Tensor, rows: Tensor) -> Tensor:
     """`gather_rows` without its checks, for an index that was checked on the host."""
-    return _move(x, 1, rows, "gather", "scatter")
+    return _move("gather", x, rows)
 
 
 def scatter_rows(x: Tensor, rows: Tensor, count: int) -> Tensor:
@@ -112,4 +112,4 @@ def scatter_rows(x: Tensor, rows: Tensor, count: int) -> Tensor:
     if count < 0:
         raise ValueError(f"count must be at least 0, got {count}")
     _require(rows < count, f"a row is past the {count} rows of the result")
-    return _move(x, 1, rows, "scatter", "gather", count)
+    return _move("scatter", x, rows, count)
