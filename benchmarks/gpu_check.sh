@@ -5,11 +5,12 @@ set -u
 # A stage's number is the second of the run by which it must end, so time that one leaves goes to the next.
 stages() {
     stage install 15 install_wheels
-    stage build 65 "$PYTHON" setup.py build_ext --inplace --build-temp "$scratch/build" --build-lib "$scratch/lib"
-    stage doctor 105 "$PYTHON" -m twinkle_mcore doctor
-    stage bench-head 155 bench head linear_logprobs --size "$large" --only twinkle eager bare-matmuls \
+    stage build 100 "$PYTHON" setup.py build_ext --inplace --parallel 3 \
+        --build-temp "$scratch/build" --build-lib "$scratch/lib"
+    stage doctor 125 "$PYTHON" -m twinkle_mcore doctor
+    stage bench-head 170 bench head linear_logprobs --size "$large" --only twinkle eager bare-matmuls \
         liger-per-token liger-per-token-wide liger-fused-ce liger-fused-ce-wide
-    stage tests 255 run_tests
+    stage tests 260 run_tests
     for race in $races; do
         stage "race-${race%:*}" "${race#*:}" "$PYTHON" -m benchmarks.race "${race%:*}" --json "$OUT/race-${race%:*}.json"
     done
@@ -92,11 +93,11 @@ clean_up() {
 
 rehearsal=false only='' running='' failed=false
 large=large sizes='large small' bench_options='' races='qwen3-0.6b:325 llama-3-8b:445'
-tests='tests/kernels tests/model' selected_tests='not real'
+tests='tests/kernels tests/model' selected_tests='(gpu or model) and not real_model' # The real model is a download.
 if [ "${1:-}" = --rehearse ]; then
     shift
     rehearsal=true large=tiny sizes=tiny bench_options='--only twinkle eager liger' races='tiny:445'
-    tests='tests/kernels/test_rope.py'
+    tests='tests/kernels/test_rope.py' selected_tests=float32
 fi
 known=$(
     stage() { printf '%s ' "$1"; }

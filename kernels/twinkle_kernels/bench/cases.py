@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from torch.utils.checkpoint import checkpoint
 import twinkle_kernels as ours
 from twinkle_kernels.bench import liger
 from twinkle_kernels.bench.sizes import Size
+from twinkle_kernels.ops import packing
 
 type Compute = Callable[..., Any]
 
 OURS, EAGER, COMPILED, FLOOR = "twinkle", "eager", "compiled", "bare-matmuls"
 _EPS = 1e-6
 _LORA_RANK, _LORA_SCALE = 8, 4.0
-# Sample lengths in attention, as shares of the tokens.
+# Sample lengths, as shares of the tokens.
 _SIXTEENTHS = (1, 4, 2, 3, 1, 2, 3)
 
 
@@ -34,6 +36,8 @@ class Case:
     peers: dict[str, Compute] = field(default_factory=dict)
     exact: Compute | None = None
     """What gives the fp32 truth, where `eager` would need too much memory."""
+    module: str | None = None
+    """The back ends' module that holds the op, if it has another name."""
 
     def contenders(self) -> dict[str, Compute]:
         return {OURS: self.ours, EAGER: self.eager, **self.peers, COMPILED: self.eager}
@@ -158,8 +162,12 @@ def _lora_linear(size: Size, draw: Draw) -> Case:
     )
 
 
+def _sample_lengths(size: Size) -> list[int]:
+    return [size.tokens * share // 16 for share in _SIXTEENTHS]
+
+
 def _packed_attention(size: Size, draw: Draw) -> Case:
-    lengths = [size.tokens * share // 16 for share in _SIXTEENTHS]
+    lengths = _sample_lengths(size)
 
     def each_sample(*qkv: Tensor) -> Tensor:
         samples = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in qkv), strict=True)
@@ -174,6 +182,31 @@ def _packed_attention(size: Size, draw: Draw) -> Case:
     )
 
 
+def _pack_padded(size: Size, draw: Draw) -> Case:
+    lengths = _sample_lengths(size)
+    longest = max(lengths)
+    boundaries = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=draw.device)
+    kept = [sample * longest + position for sample, length in enumerate(lengths) for position in range(length)]
+    rows = torch.tensor(kept, device=draw.device)
+    return Case(
+        f"{len(lengths)} x {longest} x {size.hidden} to {size.tokens} rows",
+        [draw.trained(len(lengths), longest, size.hidden)],
+        lambda padded: packing.pack_padded(padded, boundaries, size.tokens),
+        lambda padded: padded.flatten(0, 1).index_select(0, rows),
+        module="packing",
+    )
+
+
+def _gather_rows(size: Size, draw: Draw) -> Case:
+    return Case(
+        f"{size.tokens // 2} rows of {size.tokens} x {size.hidden}",
+        [draw.trained(size.tokens, size.hidden), torch.randint(size.tokens, (size.tokens // 2,), device=draw.device)],
+        packing.gather_rows,
+        lambda x, rows: x.index_select(0, rows),
+        module="packing",
+    )
+
+
 CASES: dict[str, Callable[[Size, Draw], Case]] = {
     "linear_logprobs": _linear_logprobs,
     "rms_norm": _rms_norm,
@@ -181,4 +214,6 @@ CASES: dict[str, Callable[[Size, Draw], Case]] = {
     "rope": _rope,
     "lora_linear": _lora_linear,
     "packed_attention": _packed_attention,
+    "pack_padded": _pack_padded,
+    "gather_rows": _gather_rows,
 }

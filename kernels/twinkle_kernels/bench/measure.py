@@ -35,22 +35,23 @@ class _Passes:
     def __init__(self, compute: Compute, inputs: list[Tensor], dtype: torch.dtype) -> None:
         self._compute, self._inputs, self._dtype = compute, inputs, dtype
         self._leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        self._detached = [tensor.detach() for tensor in inputs]
         self._upstream: list[Tensor] = []
 
     def forward(self) -> list[Tensor]:
-        with torch.no_grad():
-            return self._outputs()
+        # Detached, as some peers form the gradient whenever an input asks for one.
+        return self._outputs(self._detached)
 
     def forward_and_backward(self) -> list[Tensor]:
-        outputs = self._outputs()
+        outputs = self._outputs(self._inputs)
         if not self._upstream:
             torch.manual_seed(1)
             self._upstream = [self._gradient_for(output) for output in outputs]
         gradients = torch.autograd.grad(outputs, self._leaves, self._upstream)
         return [*(output.detach() for output in outputs), *gradients]
 
-    def _outputs(self) -> list[Tensor]:
-        outputs = self._compute(*self._inputs)
+    def _outputs(self, inputs: list[Tensor]) -> list[Tensor]:
+        outputs = self._compute(*inputs)
         return [outputs] if isinstance(outputs, Tensor) else list(outputs)
 
     def _gradient_for(self, output: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def measure(problem: Problem, contender: str, seconds: float) -> dict[str, Any]:
     """Maps each of `PASSES` to its `ms`, `extra_mib` and `error`. For ours it also names the back end."""
     measured: dict[str, Any] = {}
     if contender == OURS:
-        verdicts = explain(problem.op, problem.device, problem.dtype)
+        verdicts = explain(problem.outline().module or problem.op, problem.device, problem.dtype)
         measured["backend"] = next(verdict.backend for verdict in verdicts if verdict.chosen)
     for name, run in zip(PASSES, (_Passes.forward, _Passes.forward_and_backward), strict=True):
         case = problem.case()
