@@ -64,10 +64,11 @@ def _packed_attention(make: Inputs) -> Sequence[Tensor]:
     samples = kernels.AttentionLayout.from_lengths([1, 45, 21])
     calls = [(samples, None, None), (samples, 0.2, 9), (kernels.AttentionLayout(shared_prefix), None, None)]
     calls.append((kernels.AttentionLayout(shared_prefix), None, 9))
-    return [
-        kernels.packed_attention(*(make.random(TOKENS, h, 64) for h in (4, 2, 2)), layout, scale=scale, window=window)
-        for layout, scale, window in calls
-    ]
+    outputs = []
+    for layout, scale, window in calls:
+        q, k, v = (make.random(TOKENS, heads, 64) for heads in (4, 2, 2))
+        outputs.append(kernels.packed_attention(q, k, v, layout, scale=scale, window=window))
+    return outputs
 
 
 def _packing(make: Inputs) -> Sequence[Tensor]:

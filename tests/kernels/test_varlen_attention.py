@@ -1,5 +1,6 @@
 """Our calls into the GPU and NPU attention libraries, against doubles."""
 
+import inspect
 import sys
 from functools import partial
 
@@ -114,6 +115,9 @@ def test_torch_accepts_the_calls_and_no_value_is_read(backend):
     with doubles.available_on_any_device(backend), use_backend(backend):
         out = packed_attention(*inputs, SHARED_PREFIX)
     assert out.shape == (136, 6, 12)
+    backward_arguments = inspect.signature(torch._meta_registrations.meta__efficient_attention_backward).parameters
+    if backend == "torch_efficient" and "out" not in backward_arguments:
+        pytest.skip("this torch's shape function for the backward op does not match the op's schema")
     assert [grad.shape for grad in torch.autograd.grad(out.sum(), inputs)] == [x.shape for x in inputs]
 
 
