@@ -144,11 +144,15 @@ def _judge(name: str, op: str, device: torch.device, dtype: torch.dtype, forced:
         return Verdict(name, False, f"runs on {device.type} only when forced")
     if not getattr(package, "CHECK_FIRST", False):
         return Verdict(name, True, "the best available")
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing() and (name, op, device, dtype) not in _checked:
+    if (name, op, device, dtype) not in _checked and _is_capturing(device):
         _logger.warning("%s does not use the %s back end, which %s", op, name, _CAPTURING)
         return Verdict(name, False, _CAPTURING)
     failure = _start_up_failure(name, op, device, dtype)
     return Verdict(name, failure is None, failure or "matched the reference at start-up")
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _start_up_failure(name: str, op: str, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -104,7 +104,8 @@ class WorkCounter(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             self.multiply_adds += args[-2].numel() * args[-1].shape[1]
-        if isinstance(result, Tensor):
+        # Triton's interpreter views its arguments as bytes.
+        if isinstance(result, Tensor) and result.dtype != torch.uint8:
             self.largest = max(self.largest, result.numel())
         return result
 

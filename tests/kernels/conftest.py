@@ -2,13 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 import torch
 
+from tests.kernels.interpreter import interpret_triton_without_a_gpu
 from twinkle_kernels import use_backend
 from twinkle_kernels.backends.cpu.native import INSTRUCTION_SETS, use_instruction_set
 from twinkle_kernels.dispatch import REFERENCE, available_backends, has_op
+
+interpret_triton_without_a_gpu()
 
 DEVICES = [torch.device("cpu"), *([torch.device("cuda", 0)] if torch.cuda.is_available() else [])]
 
@@ -26,11 +30,24 @@ def _variants(*dtypes: torch.dtype) -> list:
     ]
 
 
+def _repeats_another(item: pytest.Item) -> bool:
+    """A back end that lacks the op would test the reference again, and threads matter only to code for the CPU."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    variant = params.get("dtype") or params.get("fp32")
+    if item.path.parent != Path(__file__).parent or not isinstance(variant, tuple):
+        return False
+    (device, backend, *_), op = variant, item.path.stem.removeprefix("test_")
+    if has_op(REFERENCE, op) and not has_op(backend, op):
+        return True
+    return params.get("threads", 1) > 1 and (device.type != "cpu" or backend == "triton")
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    items[:] = [item for item in items if not _repeats_another(item)]
+
+
 def _activate(request: pytest.FixtureRequest) -> Iterator[torch.dtype]:
     device, backend, isa, dtype = request.param
-    op = request.path.stem.removeprefix("test_")
-    if has_op(REFERENCE, op) and not has_op(backend, op):
-        pytest.skip(f"the {backend} back end has no {op}")
     with (
         contextlib.nullcontext() if device.type == "cpu" else device,
         use_backend(backend),

@@ -1,4 +1,5 @@
 import datetime
+import importlib
 import itertools
 from functools import partial
 
@@ -17,19 +18,28 @@ from tests.kernels.accuracy import (
     outputs_and_gradients,
     randn,
 )
+from tests.kernels.interpreter import interpret_triton_without_a_gpu
 from twinkle_kernels import linear_logprobs, linear_token_scores, use_backend
-from twinkle_kernels.backends.cpu import linear_logprobs as cpu
-from twinkle_kernels.backends.reference import linear_logprobs as reference
+from twinkle_kernels.dispatch import available_backends, has_op
 from twinkle_kernels.ops import linear_logprobs as op
 
 TOKENS, HIDDEN, VOCAB = 150, 24, 1009
 frozen_or_trained = pytest.mark.parametrize("train_head", [False, True], ids=["frozen", "trained"])
 
 
+def backends_on(device):
+    return [name for name in available_backends(torch.device(device), torch.float32) if has_op(name, "linear_logprobs")]
+
+
+def set_tile(monkeypatch, shape):
+    for name in backends_on("cpu") + (backends_on("cuda:0") if torch.cuda.is_available() else []):
+        module = importlib.import_module(f"twinkle_kernels.backends.{name}.linear_logprobs")
+        monkeypatch.setattr(module, "tile_shape", lambda _: shape)
+
+
 @pytest.fixture(autouse=True)
 def _several_tiles(monkeypatch):
-    monkeypatch.setattr(cpu, "TILE", (100, 400))
-    monkeypatch.setattr(reference, "CPU_TILE", (100, 400))
+    set_tile(monkeypatch, (100, 400))
 
 
 def make_inputs(dtype, train_head=False, tokens=TOKENS, std=0.5):
@@ -63,6 +73,18 @@ def check(inputs, labels, strides=torch.Tensor.contiguous, grad_strides=torch.Te
 )
 def test_matches_plain_pytorch(dtype, threads, train_head, options):
     check(*make_inputs(dtype, train_head), **options)
+
+
+@frozen_or_trained
+@pytest.mark.parametrize("columns", [2500, 17000])
+def test_wide_tiles(monkeypatch, dtype, train_head, columns):
+    set_tile(monkeypatch, (100, columns))
+    hidden, weight = randn(5, 8, dtype=dtype), randn(2 * columns - 7, 8, dtype=dtype, std=0.5, grad=train_head)
+    labels = torch.tensor([0, columns - 1, columns, len(weight) - 1, 1234])
+    check([hidden, weight], labels, entropy=train_head)
+    logits = (hidden @ weight.T).detach()
+    argmax = linear_token_scores(hidden.detach(), weight, labels, argmax=True).argmax
+    torch.testing.assert_close(logits.gather(1, argmax[:, None]), logits.amax(1, keepdim=True))
 
 
 @frozen_or_trained
@@ -147,7 +169,8 @@ def test_work_and_working_set(fp32, train_head, entropy, grad, matmuls):
         total = sum(ours(*inputs, labels=labels, entropy=entropy)).sum()
         if grad:
             total.backward()
-    assert work.multiply_adds == matmuls * (labels != -100).sum() * HIDDEN * VOCAB
+    rows = (labels != -100).sum() if labels.is_cpu else TOKENS
+    assert work.multiply_adds == matmuls * rows * HIDDEN * VOCAB
     assert work.largest <= 100 * 400
 
 
@@ -199,10 +222,11 @@ def check_shard(rank, train_head, with_extras, vocab_size):
 
 
 def run_rank(rank, store):
+    interpret_triton_without_a_gpu()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), world_size=2, rank=rank)
     # With 300 ids, the second shard is all padding.
-    for backend, *case in itertools.product(["reference", "cpu"], [False, True], [False, True], [1000, 300]):
+    for backend, *case in itertools.product(backends_on("cpu"), [False, True], [False, True], [1000, 300]):
         with use_backend(backend):
             check_shard(rank, *case)
     dist.destroy_process_group()

@@ -16,7 +16,7 @@ def ours(x, weight):
     return rms_norm(x, weight, EPS)
 
 
-@pytest.mark.parametrize("shape", [(0, 8), (67,), (40, 3), (5, 3, 2, 37), (203, 576)])
+@pytest.mark.parametrize("shape", [(0, 8), (67,), (40, 3), (5, 3, 2, 37), (203, 576), (300, 130), (3, 4500)])
 def test_matches_plain_pytorch(dtype, threads, shape):
     assert_accurate(ours, plain, [randn(*shape, dtype=dtype, std=0.1), randn(shape[-1], dtype=dtype)])
 
@@ -39,6 +39,11 @@ def test_residual_and_skip_with_any_strides(dtype, grad_strides):
             strides,
             grad_strides,
         )
+
+
+def test_heads_cut_from_a_fused_projection(dtype):
+    inputs = [randn(7, 5, 32, dtype=dtype), randn(32, dtype=dtype)]
+    assert_accurate(lambda x, weight: ours(x[:, 1:4], weight), lambda x, weight: plain(x[:, 1:4], weight), inputs)
 
 
 @pytest.mark.parametrize("train_x", [True, False])

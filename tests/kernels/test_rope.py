@@ -24,7 +24,8 @@ def check(x, half, strides=torch.Tensor.contiguous, grad_strides=torch.Tensor.co
 
 
 @pytest.mark.parametrize(
-    ("shape", "half"), [((0, 2, 8), 4), ((30, 2), 1), ((7, 3, 5), 0), ((7, 3, 2, 45), 19), ((101, 9, 64), 32)]
+    ("shape", "half"),
+    [((0, 2, 8), 4), ((30, 2), 1), ((7, 3, 5), 0), ((7, 3, 2, 45), 19), ((101, 9, 64), 32), ((3, 2, 300), 80)],
 )
 def test_matches_plain_pytorch(dtype, threads, shape, half):
     check(randn(*shape, dtype=dtype), half)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from twinkle_kernels.ops.checks import check_tensor
-from twinkle_kernels.ops.tiled_head import TiledHead
+from twinkle_kernels.ops.custom_op import eager_backend
+from twinkle_kernels.ops.tiled_head import fold_head, head_gradients
 from twinkle_kernels.softmax_state import LogitTransform, ScoreGradient, SoftmaxState
 
 IGNORE_INDEX = -100
@@ -40,8 +41,8 @@ class _Shard(NamedTuple):
 
 
 def _is_free_to_read(tensor: Tensor) -> bool:
-    """Whether Python can branch on the values without waiting for a device."""
-    return tensor.is_cpu
+    """Whether Python can branch on the values without waiting for a device or breaking a graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def _check_labels(labels: Tensor, is_held: Tensor) -> None:
@@ -83,11 +84,9 @@ def _score_gradient(
     return ScoreGradient(peak, constant, linear, at_label)
 
 
-def _terms(hidden: Tensor, weight: Tensor, u: Tensor | None, b: Tensor | None) -> list[tuple[Tensor, Tensor]]:
-    return [(hidden, weight)] if u is None or b is None else [(hidden, weight), (u, b)]
-
-
 class _LinearTokenScores(torch.autograd.Function):
+    """The collectives and the per-token arithmetic, around the two custom ops. `torch.compile` traces it."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -102,9 +101,9 @@ class _LinearTokenScores(torch.autograd.Function):
         argmax: bool,
         shortcut: bool,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        state = SoftmaxState.empty(len(hidden), hidden.device, entropy, argmax)
-        jacobian = hidden.new_zeros(hidden.shape, dtype=torch.float32) if shortcut else None
-        TiledHead(_terms(hidden, weight, u, b), shard.first_id, shard.columns, transform).fold(labels, state, jacobian)
+        backend, head = eager_backend("linear_logprobs", hidden), (shard.first_id, shard.columns, *transform)
+        *statistics, jacobian = fold_head(backend, hidden, weight, u, b, *head, labels, entropy, argmax, shortcut)
+        state = SoftmaxState(*statistics)
         decay: Tensor | float = 1.0
         is_held = shard.holds(labels)
         if shard.group is not None:
@@ -120,7 +119,7 @@ class _LinearTokenScores(torch.autograd.Function):
             jacobian.mul_((-decay / state.mass)[:, None])
             _add_label_rows(jacobian, weight, labels, -logprobs.expm1() * transform.slope(state.label_score), shard)
             ctx.save_for_backward(jacobian)
-        ctx.transform, ctx.shard, ctx.shortcut = transform, shard, shortcut
+        ctx.backend, ctx.head, ctx.shard, ctx.shortcut = backend, head, shard, shortcut
         ctx.set_materialize_grads(False)
         return logprobs, None if state.moment is None else log_mass - state.moment / state.mass, state.argmax
 
@@ -130,12 +129,12 @@ class _LinearTokenScores(torch.autograd.Function):
         shard, needs = ctx.shard, ctx.needs_input_grad
         grads: list[Tensor | None] = []
         if not ctx.shortcut:
-            hidden, weight, u, b, labels, peak, mass, moment = ctx.saved_tensors
-            terms = _terms(hidden, weight, u, b)
-            head = TiledHead(terms, shard.first_id, shard.columns, ctx.transform)
+            *factors, labels, peak, mass, moment = ctx.saved_tensors
             gradient = _score_gradient(peak, mass, moment, grad_logprobs, grad_entropy)
-            for grad_x, grad_w in head.gradients(labels, gradient, [needs[:2], needs[2:4]][: len(terms)]):
-                grads += [None if grad_x is None else shard.reduce(grad_x), grad_w]
+            grads += head_gradients(ctx.backend, *factors, *ctx.head, labels, *gradient, needs[:4])
+            for replicated in grads[::2]:
+                if replicated is not None:
+                    shard.reduce(replicated)
         elif grad_logprobs is not None:
             grads.append(shard.reduce(ctx.saved_tensors[0] * grad_logprobs[:, None]))
         # Autograd casts the fp32 gradients to their inputs' dtypes.

@@ -1,16 +1,16 @@
 """A linear layer, its LoRA update and the residual add as one autograd node."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from twinkle_kernels.backends.reference.lora_linear import Mask
-from twinkle_kernels.dispatch import pick_backend
 from twinkle_kernels.ops.checks import check_tensor
+from twinkle_kernels.ops.custom_op import Pass, differentiable, empty_if
 
 
 class _Adapters(NamedTuple):
@@ -31,6 +31,11 @@ def _adapter_seed(seed: int, index: int) -> int:
     return (state ^ state >> 31) >> 1
 
 
+def _adapters(ranks: Sequence[int], dropout: float, seed: int) -> _Adapters:
+    masks = tuple((dropout, _adapter_seed(seed, index)) if dropout else None for index in range(len(ranks)))
+    return _Adapters(tuple(ranks), masks)
+
+
 def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
@@ -46,63 +51,114 @@ def _without_autocast[Method: Callable[..., Any]](method: Method) -> Method:
     """Autocast would change the dtype of some matmuls, and the back ends need all operands in one."""
 
     @functools.wraps(method)
-    def wrapper(ctx: Any, first: Tensor, *rest: Any) -> Any:
+    def wrapper(backend: ModuleType, first: Tensor, *rest: Any) -> Any:
         device_type = first.device.type
         if not (torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)):
-            return method(ctx, first, *rest)
+            return method(backend, first, *rest)
         with torch.autocast(device_type, enabled=False):
-            return method(ctx, first, *rest)
+            return method(backend, first, *rest)
 
     return cast(Method, wrapper)
 
 
-class _LoraLinear(torch.autograd.Function):
-    @staticmethod
-    @_without_autocast
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor | None,
-        residual: Tensor | None,
-        scale: float,
-        adapters: _Adapters,
-    ) -> Tensor:
-        _, needs_weight, _, needs_a, needs_b, *_ = ctx.needs_input_grad
-        backend = pick_backend("lora_linear", x)
-        out = _base_output(x, weight, bias, residual)
-        low = None
-        if a is not None and b is not None:
-            low = _join([backend.project(x, rows, scale, mask) for rows, mask in adapters.split(a, 0)], 1)
-            backend.add_expanded(out, low, b.T, None)
-        ctx.save_for_backward(x if needs_weight or needs_a else None, weight, a, b, low if needs_b else None)
-        ctx.backend, ctx.scale, ctx.adapters = backend, scale, adapters
-        return out
+@_without_autocast
+def _run_forward(
+    backend: ModuleType,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    a: Tensor | None,
+    b: Tensor | None,
+    residual: Tensor | None,
+    scale: float,
+    *masking: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the output and the scaled low-rank activations."""
+    out = _base_output(x, weight, bias, residual)
+    if a is None or b is None:
+        return out, None
+    low = _join([backend.project(x, rows, scale, mask) for rows, mask in _adapters(*masking).split(a, 0)], 1)
+    backend.add_expanded(out, low, b.T, None)
+    return out, low
 
-    @staticmethod
-    @once_differentiable
-    @_without_autocast
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, needs_a, needs_b, needs_residual, *_ = ctx.needs_input_grad
-        backend, adapters = ctx.backend, ctx.adapters
-        if 1 not in grad.stride():
-            grad = grad.contiguous()  # Otherwise each matmul below would make its own copy.
-        # The thin products of `grad` come first, while it is still in cache.
-        grad_b = backend.correlate(low, grad, None).T if needs_b else None
-        grad_lows = []
-        if a is not None and (needs_x or needs_a):
-            grad_lows = list(adapters.split(backend.project(grad, b.T, ctx.scale, None), 1))
-        grad_x = grad @ weight if needs_x else None
-        if needs_x and a is not None:
-            for (grad_low, mask), (rows, _) in zip(grad_lows, adapters.split(a, 0), strict=True):
-                backend.add_expanded(grad_x, grad_low, rows, mask)
-        grad_a = _join([backend.correlate(grad_low, x, mask) for grad_low, mask in grad_lows], 0) if needs_a else None
-        grad_weight = grad.T @ x if needs_weight else None
-        grad_bias = grad.sum(0) if needs_bias else None
-        return grad_x, grad_weight, grad_bias, grad_a, grad_b, grad if needs_residual else None, None, None
+
+def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | None, *_: Any) -> tuple[Any, ...]:
+    return x.new_empty(x.shape[0], weight.shape[0]), None if a is None else x.new_empty(x.shape[0], a.shape[0])
+
+
+@_without_autocast
+def _run_backward(
+    backend: ModuleType,
+    grad: Tensor,
+    x: Any,
+    weight: Tensor,
+    a: Any,
+    b: Any,
+    low: Tensor | None,
+    needed: Sequence[bool],
+    scale: float,
+    *masking: Any,
+) -> tuple[Tensor | None, ...]:
+    """x, a and b are None where no needed gradient depends on them."""
+    needs_x, needs_weight, needs_bias, needs_a, needs_b = needed
+    adapters = _adapters(*masking)
+    # The thin products of `grad` come first, while it is still in cache.
+    grad_b = backend.correlate(low, grad, None).T if needs_b else None
+    grad_lows = []
+    if a is not None and (needs_x or needs_a):
+        grad_lows = list(adapters.split(backend.project(grad, b.T, scale, None), 1))
+    grad_x = grad @ weight if needs_x else None
+    if needs_x and a is not None:
+        for (grad_low, mask), (rows, _) in zip(grad_lows, adapters.split(a, 0), strict=True):
+            backend.add_expanded(grad_x, grad_low, rows, mask)
+    grad_a = _join([backend.correlate(grad_low, x, mask) for grad_low, mask in grad_lows], 0) if needs_a else None
+    return grad_x, grad.T @ x if needs_weight else None, grad.sum(0) if needs_bias else None, grad_a, grad_b
+
+
+def _fake_backward(
+    grad: Tensor, x: Any, weight: Tensor, a: Any, b: Any, low: Any, needed: Sequence[bool], *_: Any
+) -> tuple[Tensor | None, ...]:
+    inputs = (grad.new_empty(grad.shape[0], weight.shape[1]), weight, grad.new_empty(grad.shape[1]), a, b)
+    return tuple(map(empty_if, needed, inputs))
+
+
+_OPTIONS = "float scale, SymInt[] ranks, float dropout, SymInt seed"
+_forward = Pass(
+    "lora_linear",
+    f"lora_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? a, Tensor? b, Tensor? residual, {_OPTIONS})"
+    " -> (Tensor, Tensor)",
+    _run_forward,
+    _fake_forward,
+)
+_backward = Pass(
+    "lora_linear",
+    "lora_linear_backward(Tensor grad, Tensor? x, Tensor weight, Tensor? a, Tensor? b, Tensor? low, bool[] needed,"
+    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run_backward,
+    _fake_backward,
+)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], outputs: tuple[Tensor, Tensor | None]) -> None:
+    (x, weight, _, a, b, _, *ctx.options), (_, low) = inputs, outputs
+    _, needs_weight, _, needs_a, needs_b, *_ = ctx.needs_input_grad
+    ctx.save_for_backward(x if needs_weight or needs_a else None, weight, a, b, low if needs_b else None)
+    ctx.set_materialize_grads(False)
+    if low is not None:
+        ctx.mark_non_differentiable(low)
+
+
+def _gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad
+    if grad is None:
+        return (None,) * len(needs)
+    if 1 not in grad.stride():
+        grad = grad.contiguous()  # Otherwise each matmul would make its own copy.
+    grads = _backward(ctx.backend, grad, *ctx.saved_tensors, needs[:5], *ctx.options)
+    return *grads, grad if needs[5] else None, None, None, None, None
+
+
+_apply = differentiable(_forward, _save, _gradients)
 
 
 def lora_linear(
@@ -132,7 +188,7 @@ def lora_linear(
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout must be in [0, 1), got {dropout}")
     if a is None and b is None:
-        return _LoraLinear.apply(x, weight, bias, None, None, residual, scale, _Adapters((), ()))
+        return _apply(x, weight, bias, None, None, residual, scale, (0,), 0.0, 0)[0]
     if a is None or b is None:
         raise ValueError("a and b must both be tensors or both be None")
 
@@ -141,9 +197,8 @@ def lora_linear(
     check_tensor("b", b, (weight.shape[0], rank), x.device)
     if a.numel() == 0 or b.numel() == 0:
         raise ValueError(f"a and b must not be empty, got shapes {list(a.shape)} and {list(b.shape)}")
-    if ranks is not None and (sum(ranks) != rank or min(ranks, default=0) < 1):
+    if ranks is not None and (sum(ranks) != rank or min(ranks) < 1):
         raise ValueError(f"ranks must be positive and sum to a's {rank} rows, got {ranks}")
     ranks = ranks if dropout and ranks else (rank,)
-    masks = tuple((dropout, _adapter_seed(seed, index)) if dropout else None for index in range(len(ranks)))
     a, b = a.to(x.dtype), b.to(x.dtype)
-    return _LoraLinear.apply(x, weight, bias, a, b, residual, scale / (1 - dropout), _Adapters(ranks, masks))
+    return _apply(x, weight, bias, a, b, residual, scale / (1 - dropout), ranks, dropout, seed)[0]

@@ -1,26 +1,32 @@
 """Rotary position embedding from per-token tables."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from twinkle_kernels.dispatch import pick_backend
 from twinkle_kernels.ops.checks import check_rows, check_tensor
+from twinkle_kernels.ops.custom_op import Pass, differentiable
+
+_rotate = Pass(
+    "rope",
+    "rope(Tensor x, Tensor cos, Tensor sin, float direction) -> Tensor",
+    lambda backend, *args: backend.rotate(*args),
+    lambda x, *_: x.new_empty(x.shape),
+)
 
 
-class _Rope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.backend = pick_backend("rope", x)
-        ctx.save_for_backward(cos, sin)
-        return ctx.backend.rotate(x, cos, sin, 1.0)
+def _save(ctx: Any, inputs: Sequence[Any], _: Tensor) -> None:
+    _, cos, sin, ctx.direction = inputs
+    ctx.save_for_backward(cos, sin)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.backend.rotate(grad, *ctx.saved_tensors, -1.0), None, None
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    return _rotate(ctx.backend, grad, *ctx.saved_tensors, -ctx.direction), None, None, None
+
+
+_apply = differentiable(_rotate, _save, _gradients)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -37,4 +43,4 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         raise ValueError(f"cos and sin rotate {2 * cos.shape[1]} channels, but x has only {x.shape[-1]}")
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rope has no gradient for cos and sin; detach them")
-    return _Rope.apply(x, cos, sin)
+    return _apply(x, cos, sin, 1.0)

@@ -1,11 +1,13 @@
 """Sweeps over a head's logits, one tile of tokens x vocabulary at a time."""
 
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from twinkle_kernels.dispatch import pick_backend
+from twinkle_kernels.ops.custom_op import Pass, empty_if
 from twinkle_kernels.softmax_state import LogitTransform, ScoreGradient, SoftmaxState
 
 _TILE_ALIGNMENT = 64
@@ -33,15 +35,21 @@ class _Product:
         return torch.mm(left, right, out=self._buffer[: rows * columns].view(rows, columns))
 
 
-class TiledHead:
-    """The logits `sum(x @ w.T for x, w in terms)` for the `columns` vocabulary ids from `first_id` on."""
+class _TiledHead:
+    """The logits `hidden @ weight.T + u @ b.T` for the `columns` vocabulary ids from `first_id` on."""
 
     def __init__(
-        self, terms: Sequence[tuple[Tensor, Tensor]], first_id: int, columns: int, transform: LogitTransform
+        self,
+        backend: ModuleType,
+        factors: Sequence[Any],
+        first_id: int,
+        columns: int,
+        temperature: float,
+        softcap: float | None,
     ) -> None:
-        hidden = terms[0][0]
-        self._terms, self._first_id, self._transform = terms, first_id, transform
-        self._backend = pick_backend("linear_logprobs", hidden)
+        hidden, weight, u, b = factors
+        self._terms = [(hidden, weight)] if u is None else [(hidden, weight), (u, b)]
+        self._backend, self._first_id, self._transform = backend, first_id, LogitTransform(temperature, softcap)
         max_tokens, max_columns = self._backend.tile_shape(hidden)
         self._token_spans = _spans(len(hidden), max_tokens)
         self._column_spans = _spans(columns, max_columns)
@@ -60,13 +68,11 @@ class TiledHead:
                 if weighted_rows is not None:
                     self._backend.accumulate(weighted_rows[tokens], self._part_product(tile, weight[columns]), decay)
 
-    def gradients(
-        self, labels: Tensor, gradient: ScoreGradient, needed: Sequence[tuple[bool, bool]]
-    ) -> list[tuple[Tensor | None, Tensor | None]]:
-        """Recomputes the tiles. For each term, returns x's gradient in fp32 and w's in its own dtype, where needed."""
+    def gradients(self, labels: Tensor, gradient: ScoreGradient, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+        """Recomputes the tiles. Returns the factors' gradients where needed, hidden's and u's in fp32."""
         grads = [
             (x.new_zeros(x.shape, dtype=torch.float32) if needs_x else None, w.new_zeros(w.shape) if needs_w else None)
-            for (x, w), (needs_x, needs_w) in zip(self._terms, needed, strict=True)
+            for (x, w), needs_x, needs_w in zip(self._terms, needed[::2], needed[1::2], strict=False)
         ]
         for columns in self._column_spans:
             # A weight's gradient is summed in fp32 a span at a time; whole, that would triple its memory.
@@ -82,7 +88,7 @@ class TiledHead:
             for (_, grad_w), total in zip(grads, sums, strict=True):
                 if grad_w is not None and total is not None:
                     grad_w[columns] = total
-        return grads
+        return *grads[0], *(grads[1] if len(grads) > 1 else (None, None))
 
     def _logits(self, tokens: slice, columns: slice) -> Tensor:
         (hidden, weight), *others = self._terms
@@ -90,3 +96,49 @@ class TiledHead:
         for x, w in others:
             tile.addmm_(x[tokens], w[columns].T)
         return tile
+
+
+def _empty_results(hidden: Tensor, entropy: bool, argmax: bool, weighted: bool) -> tuple[SoftmaxState, Tensor | None]:
+    state = SoftmaxState.empty(hidden.shape[0], hidden.device, entropy, argmax)
+    return state, hidden.new_zeros(hidden.shape, dtype=torch.float32) if weighted else None
+
+
+def _run_fold(backend: ModuleType, *args: Any) -> tuple[Tensor | None, ...]:
+    labels, *wanted = args[8:]
+    state, weighted_rows = _empty_results(args[0], *wanted)
+    _TiledHead(backend, args[:4], *args[4:8]).fold(labels, state, weighted_rows)
+    return *state, weighted_rows
+
+
+def _fake_fold(hidden: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    state, weighted_rows = _empty_results(hidden, *args[-3:])
+    return *state, weighted_rows
+
+
+def _run_gradients(backend: ModuleType, *args: Any) -> tuple[Tensor | None, ...]:
+    labels, *gradient, needed = args[8:]
+    return _TiledHead(backend, args[:4], *args[4:8]).gradients(labels, ScoreGradient(*gradient), needed)
+
+
+def _fake_gradients(*args: Any) -> tuple[Tensor | None, ...]:
+    return tuple(map(empty_if, args[-1], args[:4], (torch.float32, None, torch.float32, None)))
+
+
+_HEAD = (
+    "Tensor hidden, Tensor weight, Tensor? u, Tensor? b, SymInt first_id, SymInt columns, float temperature,"
+    " float? softcap, Tensor labels"
+)
+# Returns the fields of a `SoftmaxState`, then the weighted rows.
+fold_head = Pass(
+    "linear_logprobs",
+    f"fold_head({_HEAD}, bool entropy, bool argmax, bool weighted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _run_fold,
+    _fake_fold,
+)
+head_gradients = Pass(
+    "linear_logprobs",
+    f"head_gradients({_HEAD}, Tensor peak, Tensor constant, Tensor? linear, Tensor at_label, bool[] needed)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_gradients,
+    _fake_gradients,
+)
