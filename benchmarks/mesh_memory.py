@@ -1,4 +1,4 @@
-"""Memory per rank for weights, gradients and optimizer state, measured as each process's resident size (Linux, CPU).
+"""Memory per rank for weights, gradients and optimizer state, on the CPU under Linux.
 
 torchrun --nproc_per_node 4 -m benchmarks.mesh_memory FOLDER tp|pp|fsdp|dp lora|full
 """
@@ -24,9 +24,9 @@ _ROWS = [{"input_ids": [1, 2, 3, 4], "labels": [2, 3, 4, 5]}]
 class Memory(NamedTuple):
     """MiB on the rank that needs most."""
 
-    held: float  # after a training step
-    loading: float  # the peak while loading, over what then stays
-    saving: float  # the peak while saving with optimizer state, over what is held
+    held: float  # allocated after a training step
+    loading: float  # peak resident size while loading, over what then stays
+    saving: float  # peak resident size while saving, over that before
 
 
 def write_model(folder: Path, hidden_size: int, layers: int) -> None:
@@ -35,6 +35,19 @@ def write_model(folder: Path, hidden_size: int, layers: int) -> None:
     config = AutoConfig.for_model("llama", vocab_size=64, num_attention_heads=16, num_key_value_heads=4, **sizes)
     folder.mkdir(parents=True, exist_ok=True)
     MegatronModel(folder, config, mixed_precision="bf16", load_weights=False).save(str(folder))
+
+
+class _HeapSummary(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in ("a", "b", "c", "d", "mapped", "e", "f", "in_use", "g", "h")]
+
+
+def _allocated() -> float:
+    """What malloc has handed out, as `memory_allocated` would count on a GPU: its free lists are left out."""
+    gc.collect()
+    summarize = ctypes.CDLL(None).mallinfo2
+    summarize.restype = _HeapSummary
+    heap = summarize()
+    return (heap.in_use + heap.mapped) / 2**20
 
 
 def _resident() -> tuple[float, float]:
@@ -51,16 +64,16 @@ def _status(field: str) -> float:
 
 
 def _train_and_save(folder: Path, mesh: DeviceMesh, lora: bool, output: Path) -> Memory:
-    start, _ = _resident()
+    start, _ = _allocated(), _resident()
     model = MegatronModel(folder, device_mesh=mesh, mixed_precision="bf16")
     loaded, loading_peak = _resident()
     if lora:
         model.add_adapter_to_model("default", {"r": 8, "target_modules": "all-linear"})
     model.forward_backward(inputs=_ROWS)
     model.clip_grad_and_step()
-    trained, _ = _resident()
+    held, (trained, _) = _allocated() - start, _resident()
     model.save("memory", output, save_optimizer=not lora, merge_lora=lora)
-    return Memory(trained - start, loading_peak - loaded, _resident()[1] - trained)
+    return Memory(held, loading_peak - loaded, _resident()[1] - trained)
 
 
 def measure(folder: Path, mesh: DeviceMesh, lora: bool) -> Memory:

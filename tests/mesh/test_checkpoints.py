@@ -41,7 +41,7 @@ def _run(layout, subject, precision, last_call, resume_from=None, save_to=None, 
     initialize(global_device_mesh=mesh_of(layout))
     model = subject.build(precision)
     model.set_lr_scheduler("CosineWarmupScheduler", num_warmup_steps=1, num_training_steps=8)
-    loader, call = DataLoader(DATA, batch_size=4, shuffle=True), 0
+    loader, call = DataLoader(DATA, batch_size=4, min_batch_size=1, shuffle=True), 0
     if resume_from:
         progress = model.resume_from_checkpoint(resume_from)
         loader.resume_from_checkpoint(progress["consumed_train_samples"])
@@ -207,3 +207,11 @@ def test_damage_is_refused_on_every_rank(tmp_path):
     path = Path(model.save("saved", tmp_path, save_optimizer=True), "training_state/rank-00000.safetensors")
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
     run_ranks(2, _resume_damaged, subject, tmp_path / "saved")
+
+
+def test_ranks_that_own_no_optimizer_state(tmp_path):
+    subject = subject_of("lora", r=1, target_modules=["k_proj"], layers_to_transform=[0])
+    _, weights = run("dp4", subject, "no", 4)
+    run("dp4", subject, "no", 2, None, tmp_path / "saved")
+    assert min(path.stat().st_size for path in tmp_path.glob("saved/training_state/rank-*")) < 100
+    assert_same_tensors(run("dp4", subject, "no", 4, tmp_path / "saved")[1], weights)

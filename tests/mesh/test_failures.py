@@ -1,7 +1,10 @@
 """Bad input and bad luck on one rank reach every rank, and nothing hangs."""
 
+import atexit
 import os
+import re
 import signal
+import sys
 import time
 
 import pytest
@@ -105,7 +108,24 @@ def test_a_timeout_names_the_stuck_rank(how):
     first = Job(4, _stall, model_folder("qwen3"), how).wait(timeout=120, ranks=slice(2))[0]
     (verdict,) = [line for line in first.output.splitlines() if "no progress for 3 s" in line]
     assert first.status == 1
-    assert "Stuck: rank 2 " in verdict and verdict.count("rank ") == 1
+    assert re.findall(r"rank (\d)", verdict) == ["2"]
+
+
+def _crash(base):
+    model = build(base, device_mesh=mesh_of("pp2 x dp2"))
+    if launcher.rank() == 3:
+        model.model[0].register_forward_hook(lambda *_: 1 / 0)
+    try:
+        train(model, CALLS)
+    except ZeroDivisionError as error:
+        sys.last_exc = error  # as the interpreter does before it runs exit handlers, which a forked process skips
+        atexit._run_exitfuncs()
+        raise
+
+
+def test_a_crash_on_one_rank_ends_the_others_with_its_error():
+    for ended in Job(4, _crash, model_folder("qwen3")).wait():
+        assert ended.status == 1 and "ZeroDivisionError: division by zero" in ended.output
 
 
 def _impossible(base, layout, message):

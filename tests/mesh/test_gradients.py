@@ -100,7 +100,7 @@ def _three_steps(layout, subject, options):
     logps = compare.all_logps(model, model.forward_only(inputs=compare.own_share(model, ROWS))["logps"])
     copies = {
         shard.parts[0].name: shard.parameter.detach().clone()
-        for shard in model._slot(None).shards
+        for shard in model._slots.get(None).shards
         if shard.replicated and model.device_mesh.fsdp_world_size == 1
     }
     return model.get_state_dict(), logps, copies
@@ -256,3 +256,25 @@ def _low_precision(layout, subject, exact):
 def test_low_precision(layout, kind):
     for check in run_ranks(4, _low_precision, layout, *subject_and_reference("qwen3", kind))[0]:
         assert check.passed, check
+
+
+def _reduction_order(subject):
+    model, events = subject.build(device_mesh=mesh_of("dp2"), ddp_config={"bucket_size": 3000}), []
+    train(model, CALLS[:1])  # Megatron learns in its first step how often each gradient arrives
+    state = model._slots.get(None).state
+    for group in state.gradients._data._ddp.bucket_groups:
+        group.start_grad_sync = lambda start=group.start_grad_sync, **options: (
+            events.append("reduce"),
+            start(**options),
+        )
+    first_layer = model.model[0].decoder.layers[0]
+    first_layer.input_layernorm.weight.register_hook(lambda _: events.append("first layer"))
+    model.forward_backward(inputs=ROWS, micro_batch_size=5)
+    owned = sum(piece.values.numel() for piece in state.masters)
+    return events, owned / sum(tensor.numel() for tensor in model.get_state_dict().values())
+
+
+def test_data_ranks_share_the_optimizer_state_and_reduce_during_the_last_backward_pass():
+    for events, share in run_ranks(2, _reduction_order, subject_and_reference("llama", "full")[0]):
+        assert events[:2] == ["first layer", "reduce"] and events.count("first layer") == 2
+        assert share == pytest.approx(0.5, abs=0.03)

@@ -1,5 +1,6 @@
 """Sharding really divides memory, and loading and saving do not undo that."""
 
+import ctypes
 import sys
 
 import pytest
@@ -8,7 +9,9 @@ from benchmarks import mesh_memory
 from tests.support.layouts import mesh_of
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33"
+)
 
 
 def measure(folder, layout, lora):
@@ -28,6 +31,5 @@ def test_memory_per_rank(folder, lora):
     alone = measure(folder, "", lora)
     for layout in ("tp2", "pp2", "fsdp2"):
         memory = measure(folder, layout, lora)
-        print(layout, alone, memory)
         assert memory.held == pytest.approx(alone.held / 2, rel=0.15), layout
         assert max(memory.loading, memory.saving, alone.loading, alone.saving) < model_mib / 2, layout

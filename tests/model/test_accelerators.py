@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -29,8 +30,8 @@ from tests.support.ranks import run_ranks
 from twinkle_kernels.dispatch import explain
 from twinkle_kernels.self_check import why_wrong
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
-from twinkle_mcore.layers.linear import use_fp8
 from twinkle_mcore.runtime.log import get_logger
+from twinkle_mcore.runtime.megatron_shim import hide_if_broken
 from twinkle_mcore.verify import checks, compare, oracle
 
 FP8_SIZES = {"hidden_size": 48, "intermediate_size": 64, "head_dim": 16}
@@ -136,13 +137,21 @@ def test_the_users_attention_switches_are_kept(monkeypatch):
     assert os.environ["NVTE_FUSED_ATTN"] == "0"
 
 
+def test_a_library_that_fails_to_import_counts_as_absent(tmp_path, monkeypatch, log):
+    (tmp_path / "misbuilt.py").write_text("raise OSError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    hide_if_broken("misbuilt", "misbuilt.pytorch")
+    with pytest.raises(ImportError):  # which Megatron catches
+        __import__("misbuilt.pytorch")
+    del sys.modules["misbuilt"]
+    assert "Not using misbuilt: importing it raised OSError('undefined symbol')" in log.text
+
+
 # FP8
 
 
 def build_fp8(base, adapter=None, **options):
-    model = build(base, adapter, mixed_precision="bf16", **options)
-    use_fp8(model.model, model.device)
-    return model
+    return build(base, adapter, mixed_precision="fp8", **options)
 
 
 class Unrounded(engine.Float8CurrentScalingQuantizer):

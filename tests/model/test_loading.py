@@ -19,6 +19,7 @@ from tests.support.models import (
     config_of,
     model_folder,
 )
+from twinkle_mcore.runtime.megatron_shim import import_megatron
 from twinkle_mcore.verify import fixtures
 
 
@@ -149,6 +150,15 @@ def test_importing_megatron_leaves_torch_as_it_was():
     build(model_folder("llama"))
     assert pickle.loads(pickle.dumps(torch.arange(3))).tolist() == [0, 1, 2]
     assert torch.cuda.current_device.__module__ == "torch.cuda"
+
+
+def test_tensors_unpickle_even_if_the_user_imported_megatron_first(monkeypatch):
+    from megatron.core.safe_globals import safe_load_from_bytes
+
+    monkeypatch.setattr(torch.storage, "_load_from_bytes", safe_load_from_bytes)
+    import_megatron()
+    data = pickle.dumps(torch.arange(3))
+    assert pickle.loads(data).tolist() == [0, 1, 2] and b"mcore" not in data
 
 
 def test_imports_are_light_and_quiet():

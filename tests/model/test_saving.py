@@ -78,7 +78,7 @@ def test_trainer_state_and_the_step_count(subject, trained, tmp_path):
     resumed = subject.build()
     assert resumed.resume_from_checkpoint(folder) == progress
     train(resumed, [ROWS])
-    assert {int(state["step"]) for state in resumed._slot(None).state.optimizer.state.values()} == {3}
+    assert {int(state["step"]) for state in resumed._slots.get(None).state.optimizer.state.values()} == {3}
 
 
 def test_saving_and_resuming_before_the_first_step(subject, trained, tmp_path):

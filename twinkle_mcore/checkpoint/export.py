@@ -19,6 +19,7 @@ from twinkle_mcore.checkpoint.manifest import FileRecord
 from twinkle_mcore.checkpoint.writer import write_model_files, write_tensors
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_MERGED_AT_ONCE = 1 << 18  # elements; the fp32 arithmetic then stays in cache
 
 type Records = dict[str, FileRecord]
 
@@ -98,4 +99,7 @@ def _merged(
         return trained.get(PEFT_PREFIX + name, base)
     a, b = (trained[factor] for factor in factor_names(module, kinds[module]))
     left, right = (a.T, b.T) if kinds[module] is Kind.EMBEDDING else (b, a)
-    return torch.addmm(base.float(), left, right, alpha=scales[module])
+    merged, band = torch.empty_like(base), max(1, _MERGED_AT_ONCE // base.shape[1])
+    for out, rows, factor in zip(merged.split(band), base.split(band), left.split(band), strict=True):
+        out.copy_(torch.addmm(rows.float(), factor, right, alpha=scales[module]))
+    return merged

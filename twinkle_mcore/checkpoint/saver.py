@@ -10,7 +10,7 @@ from twinkle_mcore.checkpoint.export import Export, Records
 from twinkle_mcore.checkpoint.state import StateSnapshot
 from twinkle_mcore.runtime.groups import MeshGroups
 from twinkle_mcore.runtime.log import get_logger
-from twinkle_mcore.runtime.messages import together
+from twinkle_mcore.runtime.messages import together, together_sharing
 
 
 class Saver:
@@ -44,7 +44,7 @@ class Saver:
                 raise
             return staging
 
-        _, (staging, *_) = together("save", self._groups.host_world, prepare, lambda path: path)
+        _, (staging, *_) = together_sharing("save", self._groups.host_world, prepare, lambda path: path)
         assert staging is not None
         if not background:
             self._write(staging, destination, export, state)
@@ -78,7 +78,7 @@ class Saver:
         try:
             steps = [lambda: export.write(staging, group), *([lambda: state.write(staging)] if state else [])]
             for step in steps:
-                for written in together("writing", group, step, lambda own: own)[1]:
+                for written in together_sharing("writing", group, step, lambda own: own)[1]:
                     records |= written
             self._has_read.set()
             together("flushing", group, lambda: state.flush(staging) if state else None)

@@ -79,8 +79,8 @@ class TrainSettings:
     """Train all the weights, in place of LoRA."""
     max_length: int = 8192
     """A longer chat is an error."""
-    precision: Literal["auto", "bf16", "fp16", "no"] = "auto"
-    """What the model computes in; `no` is fp32."""
+    precision: Literal["auto", "bf16", "fp16", "fp8", "no"] = "auto"
+    """What the model computes in; `no` is fp32, and `fp8` needs Transformer Engine."""
     seed: int = 42
     """For the data order, the adapter's initial weights and dropout."""
     save_every: int | None = None

@@ -112,7 +112,7 @@ class Call:
             loss.backward(torch.full_like(loss, loss_scale))
         self._backbone.release_gathered()
 
-    def _forward(self, index: int, chunk: PackedModel) -> Tensor | Scores:
+    def _forward(self, index: int, chunk: PackedModel) -> Any:
         note_progress()
         batch, mesh, seed = self._batches[index], self._backbone.mesh, self._options.dropout_seed
         cos, sin = self._backbone.rotary.tables(batch.positions, batch.segments, batch.segment_extents)

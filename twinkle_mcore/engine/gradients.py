@@ -202,17 +202,16 @@ class Gradients:
             for piece in self.pieces
             if piece.shard in sections
         ]
-        if sent := [(section, piece.values) for piece, section in pairs if piece.first_replica]:
-            torch._foreach_copy_(*map(list, zip(*sent, strict=True)))
+        sent = [(piece, section) for piece, section in pairs if piece.first_replica]
+        copy_all([section for _, section in sent], [piece.values for piece, _ in sent])
         dist.all_reduce(buffer, group=self._groups.stage)
-        if pairs:
-            torch._foreach_copy_([piece.values for piece, _ in pairs], [section for _, section in pairs])
+        copy_all([piece.values for piece, _ in pairs], [section for _, section in pairs])
 
     def norm(self, order: float) -> float:
         """Of the finished sums, over the whole model. It is not finite if any element is not."""
         self.finish()
         counted = [piece.values for piece in self.pieces if piece.counts(self._mesh)]
-        norms = torch.stack([torch.zeros((), device=self._groups.device), *_norms(counted, order)]).double()
+        norms = torch.stack([torch.zeros((), device=self._groups.device), *_norms(counted, order)])
         # NaN does not survive every backend's maximum; infinity does.
         total = norms.nan_to_num(math.inf, math.inf).max() if order == math.inf else norms.pow(order).sum()
         if self._mesh.world_size > 1:
@@ -250,3 +249,9 @@ class Gradients:
 
 def _norms(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, order) if tensors else []
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In a few kernel launches, however many tensors there are."""
+    if targets:
+        torch._foreach_copy_(targets, sources)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.shards import Piece, Shard
-from twinkle_mcore.engine.gradients import Gradients
+from twinkle_mcore.engine.gradients import Gradients, copy_all
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
 from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
@@ -161,13 +161,15 @@ class TrainingState:
                 assert master.values.grad is not None
                 master.values.grad.copy_(gradient.values)
         self.optimizer.step()
-        self.publish_masters()
+        self._publish_masters()
 
-    def publish_masters(self) -> None:
+    def _publish_masters(self) -> None:
         """Round the masters into the weights that the model computes with, on every rank."""
         pairs = zip(self.gradients.weights, self.masters, strict=True)
-        if stale := [(w.values, m.values) for w, m in pairs if w.values.data_ptr() != m.values.data_ptr()]:
-            torch._foreach_copy_([weights for weights, _ in stale], [master for _, master in stale])
+        stale = [
+            (own.values, master.values) for own, master in pairs if own.values.data_ptr() != master.values.data_ptr()
+        ]
+        copy_all([own for own, _ in stale], [master for _, master in stale])
         self.gradients.share_weights()
 
     def zero_grad(self) -> None:

@@ -19,7 +19,7 @@ from twinkle_mcore.layers.head import HeadOptions
 from twinkle_mcore.model.options import check_temperature
 from twinkle_mcore.model.slot import Slot
 from twinkle_mcore.runtime.checks import positive_int
-from twinkle_mcore.runtime.messages import together
+from twinkle_mcore.runtime.messages import together_sharing
 from twinkle_mcore.runtime.seeds import derive_seed
 
 type Rows = list[Mapping[str, Any]]
@@ -89,9 +89,8 @@ def prepare(
         return rows, samples, None if keywords is None else LossKeywords(slot.loss, keywords, len(samples))
 
     action = f"{request.method} of adapter {slot.name!r}"
-    (rows, samples, keywords), summaries = together(
-        action, backbone.groups.host_world, read, lambda read: Summary.of(read[1])
-    )
+    own, summaries = together_sharing(action, backbone.groups.host_world, read, lambda read: Summary.of(read[1]))
+    rows, samples, keywords = own
     summaries = by_data_rank(summaries, backbone.mesh)
     _check_whole_batch(summaries, request.labels_shifted)
     lengths = [summary.lengths for summary in summaries]

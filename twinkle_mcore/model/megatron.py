@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,23 +12,23 @@ from torch import Tensor
 
 from twinkle_mcore.bridge.architecture import Architecture, read_config
 from twinkle_mcore.bridge.backbone import Backbone
-from twinkle_mcore.bridge.lora import LoraAdapter
-from twinkle_mcore.bridge.lora_config import LoraPlan, lora_config_from
 from twinkle_mcore.bridge.shards import Piece, counted_tiles
 from twinkle_mcore.bridge.sources import TensorFiles
 from twinkle_mcore.checkpoint.assembly import assemble_all
-from twinkle_mcore.checkpoint.weights import holds_adapter, saved_lora_config, verify_checkpoint
+from twinkle_mcore.checkpoint.weights import holds_adapter, verify_checkpoint
 from twinkle_mcore.engine.loss_inputs import LossKeywords
 from twinkle_mcore.engine.memory import MemoryPolicy
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
 from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
 from twinkle_mcore.engine.training import TrainingState
+from twinkle_mcore.layers.linear import use_fp8
 from twinkle_mcore.loss import LOSSES
 from twinkle_mcore.metric import METRICS
 from twinkle_mcore.model import options
 from twinkle_mcore.model.calls import Prepared, Request, prepare
 from twinkle_mcore.model.slot import Slot, StateOptions
+from twinkle_mcore.model.slots import Slots
 from twinkle_mcore.model.storage import Storage
 from twinkle_mcore.runtime import session
 from twinkle_mcore.runtime.checks import positive_int
@@ -37,7 +36,6 @@ from twinkle_mcore.runtime.components import build_component, find_class
 from twinkle_mcore.runtime.device import compute_dtype, keep_freed_host_memory, select_device
 from twinkle_mcore.runtime.groups import MeshGroups
 from twinkle_mcore.runtime.hub import hub_name, resolve_model
-from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.runtime.mesh import DeviceMesh
 from twinkle_mcore.runtime.messages import together, value_from
 from twinkle_mcore.runtime.watchdog import watched
@@ -101,6 +99,8 @@ class TwinkleModel:
         regions = tuple(recompute_modules or ["mlp"]) if recompute_granularity == "selective" else ()
         with watched():
             self._backbone = Backbone(architecture, self._groups, self.dtype, regions)
+            if mixed_precision == "fp8":
+                self._together("setting up fp8", lambda: use_fp8(self._backbone.chunks, self.device))
             if load_weights:
                 self._backbone.load(self._together("opening weights", lambda: TensorFiles.of_model(folder)))
             else:
@@ -111,7 +111,7 @@ class TwinkleModel:
             self._backbone, budget, recompute_granularity, recompute_method or "uniform", recompute_num_layers or 1
         )
         self._storage = Storage(self._backbone, folder, hub_name(model_id))
-        self._slots = {"": Slot("", None, self._backbone, self._state_options)}
+        self._slots = Slots(self._backbone, self._state_options, self._seed)
         self._default_template: Template | None = None
         self._open_call: Prepared | None = None
         self._open_totals: Totals | None = None
@@ -132,34 +132,34 @@ class TwinkleModel:
     def add_adapter_to_model(self, adapter_name: str, config_or_dir: Any, gradient_accumulation_steps: int = 1) -> None:
         """Add LoRA from a `LoraConfig`, a dict or a saved adapter. It becomes the default adapter."""
         folder = self._open_checkpoint(config_or_dir) if isinstance(config_or_dir, str | os.PathLike) else None
-        slot = self._new_slot(adapter_name, folder or config_or_dir, gradient_accumulation_steps)
+        slot = self._slots.create(adapter_name, folder or config_or_dir, gradient_accumulation_steps)
         if folder is not None:
             self._storage.load(slot, folder, with_state=False)
-        self._register(slot)
+        self._add(slot)
 
     def set_loss(self, loss_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
-        self._slot(adapter_name).loss = build_component(loss_cls, LOSSES, "loss", **kwargs)
+        self._slots.get(adapter_name).loss = build_component(loss_cls, LOSSES, "loss", **kwargs)
 
     def set_optimizer(self, optimizer_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
-        self._slot(adapter_name).set_optimizer(OptimizerRecipe.of(optimizer_cls, kwargs))
+        self._slots.get(adapter_name).set_optimizer(OptimizerRecipe.of(optimizer_cls, kwargs))
 
     def set_lr_scheduler(self, scheduler_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
-        self._slot(adapter_name).set_scheduler(SchedulerRecipe.of(scheduler_cls, kwargs))
+        self._slots.get(adapter_name).set_scheduler(SchedulerRecipe.of(scheduler_cls, kwargs))
 
     def set_template(self, template_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
         if isinstance(find_class(template_cls, TEMPLATES, "template"), type):
             kwargs.setdefault("model_id", self._tokenizer_id)
-        self._slot(adapter_name).template = build_component(template_cls, TEMPLATES, "template", **kwargs)
+        self._slots.get(adapter_name).template = build_component(template_cls, TEMPLATES, "template", **kwargs)
 
     def set_processor(self, processor_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
         """A collator: it gets a call's encoded rows, and returns rows or one padded dict."""
-        self._slot(adapter_name).processor = build_component(
+        self._slots.get(adapter_name).processor = build_component(
             processor_cls, {"InputProcessor": None}, "processor", **kwargs
         )
 
     def apply_patch(self, patch_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
         """Call the patch on each of this rank's Megatron chunks, which all adapters share."""
-        self._slot(adapter_name)
+        self._slots.get(adapter_name)
         patch = build_component(patch_cls, {}, "patch", **kwargs)
         for chunk in self.model:
             patch(chunk)
@@ -167,7 +167,7 @@ class TwinkleModel:
     def add_metric(
         self, metric_cls: Any, is_training: bool | None = None, *, adapter_name: str | None = None, **kwargs: Any
     ) -> None:
-        slot, metric = self._slot(adapter_name), build_component(metric_cls, METRICS, "metric", **kwargs)
+        slot, metric = self._slots.get(adapter_name), build_component(metric_cls, METRICS, "metric", **kwargs)
         if is_training is None:
             slot.add_metric(copy.deepcopy(metric), False)
         slot.add_metric(metric, is_training is not False)
@@ -176,7 +176,7 @@ class TwinkleModel:
     def calculate_metric(self, is_training: bool, *, adapter_name: str | None = None) -> dict[str, Any]:
         """Every metric over all data ranks since the last call."""
         values: dict[str, Any] = {}
-        for metric in self._slot(adapter_name).metrics[bool(is_training)]:
+        for metric in self._slots.get(adapter_name).metrics[bool(is_training)]:
             values |= metric.calculate()
             metric.reset()
         return values
@@ -223,7 +223,7 @@ class TwinkleModel:
         **loss_kwargs: Any,
     ) -> dict[str, Any]:
         """The same result without gradients or dropout. It feeds the evaluation metrics."""
-        slot = self._slot(adapter_name)
+        slot = self._slots.get(adapter_name)
         request = Request(
             "forward_only",
             inputs,
@@ -254,7 +254,7 @@ class TwinkleModel:
         """The first third of `forward_backward`. All the samples' activations are kept until `backward`."""
         if self.device_mesh.pp_world_size > 1:
             raise RuntimeError("A pipeline interleaves forward and backward passes: call forward_backward instead.")
-        slot = self._trainable(adapter_name)[0] if self._state_options.trainable else self._slot(adapter_name)
+        slot = self._trainable(adapter_name)[0] if self._state_options.trainable else self._slots.get(adapter_name)
         self._open_call = self._open_totals = None
         prepared = self._prepare(
             Request("forward", inputs, micro_batch_size, temperature, return_logits, labels_shifted), slot
@@ -364,7 +364,7 @@ class TwinkleModel:
         adapter_name: str | None = None,
     ) -> str | None:
         """Write a PEFT adapter or a Hugging Face model, whole or not at all, and return its folder."""
-        slot = self._trainable(adapter_name)[0] if save_optimizer else self._slot(adapter_name)
+        slot = self._trainable(adapter_name)[0] if save_optimizer else self._slots.get(adapter_name)
         if slot.cur_step % positive_int("interval", interval):
             return None
         path = os.path.expanduser(os.path.join(output_dir or "output", name or f"checkpoint-step-{slot.cur_step}"))
@@ -423,7 +423,7 @@ class TwinkleModel:
     @watched()
     def get_state_dict(self, *, adapter_name: str | None = None) -> dict[str, Tensor]:
         """Whole fp32 copies of the trainable tensors on every rank, named as in their saved files."""
-        slot = self._slot(adapter_name)
+        slot = self._slots.get(adapter_name)
         return self._whole_tensors(slot, slot.exact_pieces())
 
     @watched()
@@ -433,7 +433,7 @@ class TwinkleModel:
         return self._whole_tensors(slot, state.mean_gradients())
 
     def get_train_configs(self, *, adapter_name: str | None = None) -> str:
-        slot = self._slot(adapter_name)
+        slot = self._slots.get(adapter_name)
         settings = {
             "model": f"{self.model_id} ({self.config.model_type}, {self._backbone.weight_count:,} weights)",
             "runs on": f"{self.device.type}, {self.device_mesh}, {str(self.dtype).removeprefix('torch.')}",
@@ -443,63 +443,25 @@ class TwinkleModel:
         return "\n".join(f"{name}: {value}" for name, value in settings.items())
 
     def _together[T](self, action: str, work: Callable[[], T]) -> T:
-        return together(action, self._groups.host_world, work)[0]
-
-    def _slot(self, adapter_name: str | None) -> Slot:
-        name = next(reversed(self._slots)) if adapter_name is None else adapter_name
-        if name not in self._slots:
-            raise ValueError(f"There is no adapter {name!r}. This model has {list(self._slots)[1:] or 'none'}.")
-        return self._slots[name]
+        return together(action, self._groups.host_world, work)
 
     def _trainable(self, adapter_name: str | None, accumulation_steps: int | None = None) -> tuple[Slot, TrainingState]:
-        slot = self._slot(adapter_name)
-        self._refuse_changing_base(slot)
+        slot = self._slots.changeable(adapter_name)
         slot.set_accumulation(accumulation_steps)
         return slot, slot.training_state()
 
-    def _refuse_changing_base(self, slot: Slot) -> None:
-        if slot.adapter is None and len(self._slots) > 1:
-            raise ValueError("adapter_name='' would change the base weights under this model's adapters.")
-
-    def _new_slot(self, name: str, source: Any, accumulation_steps: int) -> Slot:
-        def plan() -> LoraPlan:
-            if not name or not isinstance(name, str):
-                raise ValueError("An adapter needs a name that is not empty; '' is the base model.")
-            if name in self._slots:
-                raise ValueError(f"There is already an adapter {name!r}.")
-            positive_int("gradient_accumulation_steps", accumulation_steps)
-            config = saved_lora_config(source) if isinstance(source, Path) else source
-            return LoraPlan(
-                lora_config_from(config) if isinstance(config, Mapping) else config, self._backbone.architecture
-            )
-
-        adapter = LoraAdapter(self._together("add_adapter_to_model", plan), self._backbone)
-        slot = Slot(name, adapter, self._backbone, self._state_options)
-        slot.set_accumulation(accumulation_steps)
-        if self._state_options.trainable:
-            slot.training_state()
-        slot.fill(adapter.initial_factors(self._seed), only=adapter.factor_shards)
-        return slot
-
-    def _register(self, slot: Slot) -> None:
-        base = self._slots[""]
-        if len(self._slots) == 1:
-            self._before_weights_change(base)
-            if base.state is not None and base.state.steps:
-                get_logger().warning("The base model has been trained. Save it too: the adapter will need it.")
-            elif base.optimizer is not base.default_optimizer or base.scheduler is not None:
-                get_logger().warning("An adapter has its own optimizer and scheduler: set them after adding it.")
-            base.drop_training_state()
-        self._slots[slot.name] = slot
+    def _add(self, slot: Slot) -> None:
+        self._before_weights_change(self._slots.base)
+        self._slots.add(slot)
 
     def _template(self, slot: Slot) -> Template:
-        if slot.template is None and self._default_template is None:
-            self._default_template = Template(self._tokenizer_id)
-        return slot.template or self._default_template
+        if slot.template is not None:
+            return slot.template
+        self._default_template = self._default_template or Template(self._tokenizer_id)
+        return self._default_template
 
     def _prepare(self, request: Request, slot: Slot) -> Prepared:
-        trained = (shape for own in self._slots.values() if own.state for shape in own.shapes.values())
-        self._memory.trained_weights = sum(map(math.prod, trained))
+        self._memory.trained_weights = self._slots.trained_weights()
         return prepare(request, slot, self._backbone, self._memory, lambda: self._template(slot), self._seed)
 
     def _continued(self, method: str, adapter_name: str | None) -> Prepared:
@@ -519,14 +481,14 @@ class TwinkleModel:
         return folder
 
     def _load(self, folder: Path, adapter_name: str | None, with_state: bool) -> Slot:
-        has_no_such = len(self._slots) == 1 if adapter_name is None else adapter_name not in self._slots
-        is_new = has_no_such and holds_adapter(folder)
-        slot = self._new_slot(adapter_name or "default", folder, 1) if is_new else self._slot(adapter_name)
-        self._refuse_changing_base(slot)
+        is_new = holds_adapter(folder) and not self._slots.has_adapter(adapter_name)
+        slot = (
+            self._slots.create(adapter_name or "default", folder, 1) if is_new else self._slots.changeable(adapter_name)
+        )
         self._before_weights_change(slot)
         self._storage.load(slot, folder, with_state)
         if is_new:
-            self._register(slot)
+            self._add(slot)
         return slot
 
     def _whole_tensors(self, slot: Slot, pieces: Sequence[Piece]) -> dict[str, Tensor]:

@@ -36,6 +36,7 @@ class Slot:
         self.weights = adapter.weights if adapter else AdapterWeights()
         self.shards: list[Shard] = (adapter or backbone).shards
         self.shapes = (adapter or backbone).shapes
+        self.weight_count = sum(map(math.prod, self.shapes.values()))
         self.loss: Callable[..., Any] = CrossEntropyLoss(reduction="sum")
         self.template: Any = None
         self.processor: Callable[[Any], Any] | None = None
@@ -95,7 +96,7 @@ class Slot:
         self.cur_step += 1
 
     def summary(self) -> dict[str, object]:
-        weights = f"{sum(map(math.prod, self.shapes.values())):,} weights"
+        weights = f"{self.weight_count:,} weights"
         lora = self.adapter.plan.config if self.adapter else None
         return {
             "trains": f"LoRA {self.name!r}, r={lora.r}, alpha={lora.lora_alpha}, {weights}" if lora else "all weights",

@@ -72,7 +72,7 @@ class Storage:
                 return weights.open_model_weights(folder, self._backbone), saved
             return weights.open_adapter_weights(folder, slot.adapter, self._backbone), saved
 
-        (files, saved), _ = together("checking a checkpoint", self._group, open_files)
+        files, saved = together("checking a checkpoint", self._group, open_files)
 
         def read() -> None:
             training = slot.training_state() if saved else None
@@ -97,7 +97,7 @@ class Storage:
                 raise ValueError(f"{path} is damaged: {bad[0]} is not a whole number.")
             return {name: saved[name] for name in _PROGRESS}
 
-        return together("reading progress", self._group, read)[0]
+        return together("reading progress", self._group, read)
 
 
 def _write(path: Path, text: str) -> None:

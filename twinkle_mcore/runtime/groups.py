@@ -14,7 +14,7 @@ import torch.distributed as dist
 from twinkle_mcore.runtime import launcher, watchdog
 from twinkle_mcore.runtime.device import total_memory
 from twinkle_mcore.runtime.mesh import AXES, DeviceMesh
-from twinkle_mcore.runtime.messages import gather_values, together
+from twinkle_mcore.runtime.messages import gather_values, together_sharing
 from twinkle_mcore.runtime.session import default_timeout
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -47,9 +47,12 @@ def join_job(device: torch.device) -> None:
 
 
 def _leave_job() -> None:
+    if error := getattr(sys, "last_exc", None):
+        # The other ranks may be in a collective, and an orderly exit would wait for them.
+        watchdog.announce_failure(error)
+        return
     watchdog.stop()
-    # After an uncaught error the other ranks may be mid-collective, and an orderly exit would wait for them.
-    if dist.is_initialized() and not hasattr(sys, "last_exc"):
+    if dist.is_initialized():
         dist.destroy_process_group()
     _own_group.cache_clear()
 
@@ -58,7 +61,7 @@ def _leave_job() -> None:
 def _own_group(partition: _Partition, backend: str, purpose: str = "") -> dist.ProcessGroup | None:
     """Create every group of the partition, as all ranks must, and return the one that holds this rank."""
     group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in partition], _backend_timeout(), backend)
-    return group
+    return group if isinstance(group, dist.ProcessGroup) else None
 
 
 def _group(ranks: np.ndarray, backend: str, purpose: str = "") -> dist.ProcessGroup:
@@ -75,7 +78,7 @@ def host_world(purpose: str = "") -> dist.ProcessGroup:
 @watchdog.watched()
 def on_first_rank[T](work: Callable[[], T]) -> T:
     """Every rank gets the result, or the error."""
-    _, results = together(
+    _, results = together_sharing(
         "the first rank's work", host_world(), lambda: work() if launcher.is_master() else None, lambda x: x
     )
     return cast(T, results[0])

@@ -5,6 +5,8 @@ Only megatron-core's own modules see the stand-in for `torch`; the user's progra
 
 import contextlib
 import functools
+import importlib.util
+import io
 import logging
 import sys
 import warnings
@@ -14,17 +16,44 @@ from typing import Any
 
 import torch
 
+from twinkle_mcore.runtime.log import get_logger
+
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+
+
+def hide_if_broken(package: str, entry: str) -> None:
+    """Megatron imports the optional libraries that it finds, and one built for another torch would stop it."""
+    if importlib.util.find_spec(package) is None:
+        return
+    try:
+        importlib.import_module(entry)
+    except Exception as failure:
+        get_logger().warning("Not using %s: importing it raised %r.", package, failure)
+        for name in [name for name in sys.modules if name.startswith(f"{package}.")]:
+            del sys.modules[name]
+        sys.modules[package] = None  # type: ignore[assignment]
+
+
+def _torchs_load_from_bytes() -> Callable[[bytes], Any]:
+    def load(data: bytes) -> Any:
+        return torch.load(io.BytesIO(data), weights_only=False)
+
+    # Pickles refer to it by this name, and must open in programs without us.
+    load.__module__, load.__qualname__ = "torch.storage", "_load_from_bytes"
+    return load
 
 
 def import_megatron() -> None:
     load_from_bytes = torch.storage._load_from_bytes
+    if load_from_bytes.__module__.startswith("megatron"):  # the user imported it first
+        load_from_bytes = _torchs_load_from_bytes()
     extension_log = logging.getLogger("torch.utils.cpp_extension")
     was_disabled, extension_log.disabled = extension_log.disabled, True
     try:
         with warnings.catch_warnings():
             # It warns about every optional accelerator that is not installed.
             warnings.simplefilter("ignore")
+            hide_if_broken("transformer_engine", "transformer_engine.pytorch")
             import megatron.core.distributed
             import megatron.core.models.hybrid.hybrid_model
             import megatron.core.optimizer.distrib_optimizer

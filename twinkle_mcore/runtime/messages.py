@@ -57,16 +57,18 @@ def exchange_values[T](outgoing: Sequence[T], group: dist.ProcessGroup) -> list[
     return [pickle.loads(payload.numpy().tobytes()) for payload in received.split(sizes.tolist())]
 
 
-def together[T, S](
-    action: str, group: dist.ProcessGroup, work: Callable[[], T], summary: Callable[[T], S] | None = None
-) -> tuple[T, list[S]]:
-    """Run `work`, which must not communicate, on every rank. If it fails on one, it raises on all.
+def together[T](action: str, group: dist.ProcessGroup, work: Callable[[], T]) -> T:
+    """Run `work` on every rank. If it fails on one, it raises on all; so it must not fail between collectives."""
+    return together_sharing(action, group, work, lambda result: None)[0]
 
-    Returns its result, and each rank's `summary` of its own.
-    """
+
+def together_sharing[T, S](
+    action: str, group: dist.ProcessGroup, work: Callable[[], T], summary: Callable[[T], S]
+) -> tuple[T, list[S]]:
+    """Like `together`, and also returns every rank's summary of its own result."""
     try:
         result = work()
-        shared = summary(result) if summary else None
+        shared = summary(result)
     except Exception as error:
         gather_values((action, Failure.of(error), None), group)
         raise

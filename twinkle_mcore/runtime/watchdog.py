@@ -1,4 +1,4 @@
-"""End a job that has stopped making progress, and say which rank is holding it up."""
+"""End a job in which one rank has failed or is stuck, and say which."""
 
 import contextlib
 import json
@@ -14,9 +14,10 @@ from typing import Any
 from twinkle_mcore.runtime import launcher
 from twinkle_mcore.runtime.session import default_timeout
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = 2.0  # for the other ranks to learn the cause before their connections break
 _ANSWER_SECONDS = 5.0
-_ALARM = "twinkle_mcore/watchdog/alarm"
+_ALARM, _FAILURE = "twinkle_mcore/watchdog/alarm", "twinkle_mcore/watchdog/failure"
 _WAITING_PLACES = ("torch/distributed/", "pipeline_parallel/p2p_communication", "distributed/param_and_grad_buffer")
 
 
@@ -39,6 +40,7 @@ class RankStatus:
 _progress = _Progress()
 _stopping = threading.Event()
 _thread: threading.Thread | None = None
+_store: Any = None
 
 
 @contextlib.contextmanager
@@ -59,8 +61,9 @@ def note_progress() -> None:
 
 
 def start(store: Any) -> None:
-    global _thread
+    global _thread, _store
     if _thread is None:
+        _store = store
         # A connection of its own: the main thread may be blocked on the shared one.
         _thread = threading.Thread(target=_watch, args=(store.clone(),), name="twinkle-mcore-watchdog", daemon=True)
         _thread.start()
@@ -72,12 +75,23 @@ def stop() -> None:
         _thread.join(_POLL_SECONDS)
 
 
+def announce_failure(error: BaseException) -> None:
+    """Make the other ranks exit with this rank's error, where they would wait or report a broken connection."""
+    stop()
+    if _store is not None:
+        with contextlib.suppress(RuntimeError):
+            _store.compare_set(_FAILURE, "", f"rank {launcher.rank()} failed with {type(error).__name__}: {error}")
+            time.sleep(_GRACE_SECONDS)
+
+
 def _watch(store: Any) -> None:
     # The store goes away when its host rank exits, which the main thread finds out for itself.
     with contextlib.suppress(RuntimeError):
         while not _stopping.wait(_POLL_SECONDS):
             if _progress.depth and time.monotonic() - _progress.last_seen > default_timeout():
                 store.set(_ALARM, "1")
+            if store.check([_FAILURE]):
+                _exit_with(" ".join(store.get(_FAILURE).decode().split()))
             if store.check([_ALARM]):
                 _report_and_exit(store)
 
@@ -89,8 +103,12 @@ def _report_and_exit(store: Any) -> None:
     while time.monotonic() < deadline and not store.check(keys):
         time.sleep(0.1)
     statuses = [RankStatus(**json.loads(store.get(key))) if store.check([key]) else None for key in keys]
-    print(f"error: no progress for {default_timeout():g} s. {name_stuck_ranks(statuses)}", file=sys.stderr, flush=True)
-    time.sleep(2 * _POLL_SECONDS)  # the others need the store to reach the same verdict
+    _exit_with(f"no progress for {default_timeout():g} s. {name_stuck_ranks(statuses)}")
+
+
+def _exit_with(message: str) -> None:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    time.sleep(_GRACE_SECONDS)
     os._exit(1)
 
 

@@ -17,7 +17,7 @@ from twinkle_mcore.verify import compare, fixtures, oracle
 RESUME_TOLERANCE = 1e-5
 _LORA = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
 # Adam turns rounding in near-zero gradients into full-sized updates unless eps is large.
-ADAM = {"lr": 1e-2, "eps": 1e-3}
+ADAM: dict[str, Any] = {"lr": 1e-2, "eps": 1e-3}
 
 
 @dataclass(frozen=True)
