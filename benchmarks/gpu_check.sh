@@ -94,8 +94,9 @@ clean_up() {
 rehearsal=false only='' running='' failed=false
 large=large sizes='large small' bench_options='' races='qwen3-0.6b:325 llama-3-8b:445'
 tests='tests/kernels tests/model'
-# Left out: the slow tests that do not touch the GPU, and the real model, which is a download.
-selected_tests='not (avx or baseline or emulated or ascend or cuda_library or compiles_within or real_model)'
+# Left out: the slow tests that do not touch the GPU, and those that need a download or the datasets package.
+selected_tests='not (avx or baseline or emulated or ascend or cuda_library or compiles_within'
+selected_tests="$selected_tests or real_model or imports_are_light)"
 if [ "${1:-}" = --rehearse ]; then
     shift
     rehearsal=true large=tiny sizes=tiny bench_options='--only twinkle eager liger' races='tiny:445'
