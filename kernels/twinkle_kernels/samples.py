@@ -87,8 +87,10 @@ def _packing(make: Inputs) -> Sequence[Tensor]:
 
 def _rms_norm(make: Inputs) -> Sequence[Tensor]:
     frozen = kernels.rms_norm_with_skip(make.random(TOKENS, WIDTH), make.random(WIDTH, grad=False), 1e-2)
-    x, residual = make.random(TOKENS, WIDTH), make.random(TOKENS, WIDTH)
-    return [*frozen, *kernels.rms_norm(x, make.random(WIDTH), 1e-2, residual=residual)]
+    outputs = list(frozen)
+    for width in (WIDTH, 1040, 4112):  # Wider rows take other kernels.
+        outputs += kernels.rms_norm(make.random(5, width), make.random(width), 1e-2, residual=make.random(5, width))
+    return outputs
 
 
 def _rope(make: Inputs) -> Sequence[Tensor]:

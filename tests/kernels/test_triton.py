@@ -53,7 +53,7 @@ def test_older_cards_take_another_back_end(monkeypatch, capability, usable):
     assert (backend.unavailable(torch.device("cuda", 0), torch.float16) is None) == usable
 
 
-def test_offsets_past_32_bits():
+def test_offsets_past_32_bits_on_a_gpu_or_interpreted():
     """The last row starts 2 ** 31 elements in. On a CPU the pages in between are never touched."""
     with torch.device(DEVICE), kernels.use_backend("triton"):
         dense = torch.randn(3, 32, dtype=torch.float16)

@@ -34,9 +34,10 @@ class _Shard(NamedTuple):
     def holds(self, labels: Tensor) -> Tensor:
         return (labels >= self.first_id) & (labels < self.first_id + self.columns)
 
-    def reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def reduce(self, tensor: Tensor, op: str = "SUM") -> Tensor:
+        # By name, because torch 2.11 cannot trace a `ReduceOp` that is passed around.
         if self.group is not None and tensor.numel():
-            dist.all_reduce(tensor, op, self.group)
+            dist.all_reduce(tensor, getattr(dist.ReduceOp, op), self.group)
         return tensor
 
 
@@ -55,9 +56,9 @@ def _check_labels(labels: Tensor, is_held: Tensor) -> None:
 
 def _merge_shards(state: SoftmaxState, is_held: Tensor, shard: _Shard) -> tuple[Tensor, Tensor]:
     """Makes `state` global. Returns the factor by which this rank's sums shrank, and which labels any rank holds."""
-    peak = shard.reduce(state.peak.clone(), dist.ReduceOp.MAX)
+    peak = shard.reduce(state.peak.clone(), "MAX")
     if state.argmax is not None:
-        shard.reduce(state.argmax.masked_fill_(state.peak < peak, torch.iinfo(torch.int64).max), dist.ReduceOp.MIN)
+        shard.reduce(state.argmax.masked_fill_(state.peak < peak, torch.iinfo(torch.int64).max), "MIN")
     decay = state.raise_peak(peak)
     holders = is_held.float()
     sums = [field for field in (state.mass, state.label_score, state.moment, holders) if field is not None]

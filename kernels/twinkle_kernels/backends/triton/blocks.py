@@ -1,3 +1,5 @@
+# Triton takes a kernel's annotations as types to compile for.
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """How kernels divide a matrix among programs, and how they are launched.
 
 No block shape depends on the number of rows, and options are run-time flags, so that each kernel compiles few times.

@@ -1,3 +1,5 @@
+# Triton takes a kernel's annotations as types to compile for.
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """cuBLAS makes each tile of logits and multiplies it back; between the two, one kernel rewrites it in place.
 
 A kernel that kept the logits on chip could not also hold a token block's fp32 gradient, which is as wide as the hidden
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from twinkle_kernels.backends.triton.blocks import (
     ELEMENTWISE,
+    WIDE_ROWS,
     block_indices,
     launch,
     load_fp32,
@@ -24,7 +27,6 @@ from twinkle_kernels.softmax_state import LogitTransform, ScoreGradient, Softmax
 TILE_TOKENS = 4096
 TILE_ROW_BYTES = 65536
 
-_NO_COLUMN = tl.constexpr(2**31 - 1)
 # The first sweep waits for memory and needs few registers, so it loads this many blocks at once.
 _READ_AHEAD = tl.constexpr(4)
 
@@ -72,35 +74,38 @@ def _fold_kernel(
     top = tl.max(highest, 1)[:, None]
     tile_peak, _ = _score_and_slope(top, inverse_temperature, softcap)
     peak = tl.maximum(old_peak, tile_peak)
+    if has_argmax:
+        best = tl.full((ROWS, COLUMNS), 0, tl.int32) + (width - 1)
+        for start in range(0, width, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            is_top = load_fp32(logits + column, live & (column < width)) == top
+            best = tl.where(is_top, tl.minimum(best, column), best)
+        tl.store(argmaxes + row, tl.min(best, 1)[:, None].to(tl.int64) + first_id, live & (tile_peak > old_peak))
     # Every thread has read what it needs of the state and the label's logit before any is overwritten.
     tl.debug_barrier()
+    tl.store(peaks + row, peak, live)
+    tl.store(label_scores + row, label_score, has_label)
+    shift = old_peak - peak
+    decay = tl.exp(shift)
+    tl.store(decays + row, decay, live)
+    old_mass *= decay
+    old_moment = old_moment * decay + old_mass * shift
 
     mass = tl.full((ROWS, COLUMNS), 0, tl.float32)
     moment = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    best = tl.full((ROWS, COLUMNS), _NO_COLUMN, tl.int32)
     for start in range(0, width, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         inside = live & (column < width)
-        raw = load_fp32(logits + column, inside)
-        scores, slope = _score_and_slope(raw, inverse_temperature, softcap)
+        scores, slope = _score_and_slope(load_fp32(logits + column, inside), inverse_temperature, softcap)
         shifted = scores - peak
         weights = tl.where(inside, tl.exp(shifted), 0.0)
         mass += weights
         moment += weights * shifted
-        best = tl.minimum(best, tl.where(raw == top, column, _NO_COLUMN))
         tl.store(logits + column, tl.where(column == label_column, 0.0, weights * slope), inside & keep_weights)
 
-    decay = tl.exp(old_peak - peak)
-    old_mass *= decay
-    tl.store(peaks + row, peak, live)
-    tl.store(decays + row, decay, live)
-    tl.store(label_scores + row, label_score, has_label)
     tl.store(masses + row, old_mass + tl.sum(mass, 1)[:, None], live)
     if has_moment:
-        tl.store(moments + row, old_moment * decay + old_mass * (old_peak - peak) + tl.sum(moment, 1)[:, None], live)
-    if has_argmax:
-        best_column = tl.minimum(tl.min(best, 1)[:, None], width - 1)
-        tl.store(argmaxes + row, best_column.to(tl.int64) + first_id, live & (tile_peak > old_peak))
+        tl.store(moments + row, old_moment + tl.sum(moment, 1)[:, None], live)
 
 
 @triton.jit(do_not_specialize=["rows", "first_id"])
@@ -140,7 +145,9 @@ def fold_tile(
     optional = (mass if moment is None else moment, labels if argmax is None else argmax)
     flags = (moment is not None, argmax is not None, keep_weights)
     operands = (labels, peak, mass, label_score, *optional, decay, *logits.shape, first_id, *_scalars(transform))
-    launch(_fold_kernel, (block.count(len(logits)),), block, logits, *operands, *flags)
+    # Two programs then fit on a multiprocessor, and one computes while the other waits for memory.
+    limits = {"maxnreg": 64} if block is WIDE_ROWS else {}
+    launch(_fold_kernel, (block.count(len(logits)),), block, logits, *operands, *flags, **limits)
     return decay
 
 

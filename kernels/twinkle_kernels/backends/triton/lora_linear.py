@@ -1,3 +1,5 @@
+# Triton takes a kernel's annotations as types to compile for.
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Without dropout cuBLAS runs the thin products. With it, kernels make the mask in registers as they multiply."""
 
 import torch

@@ -1,3 +1,5 @@
+# Triton takes a kernel's annotations as types to compile for.
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Each kernel sweeps its rows twice, the second time from cache, so that three block shapes serve every width."""
 
 import torch

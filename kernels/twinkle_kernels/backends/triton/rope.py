@@ -1,3 +1,5 @@
+# Triton takes a kernel's annotations as types to compile for.
+# mypy: allow-untyped-defs, allow-incomplete-defs
 import triton
 import triton.language as tl
 from torch import Tensor
