@@ -5,13 +5,13 @@ torchrun --nproc_per_node 4 -m benchmarks.mesh_memory FOLDER tp|pp|fsdp|dp lora|
 
 import ctypes
 import gc
-import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from transformers import AutoConfig
 
+from twinkle_kernels.bench.meters import resident_bytes
 from twinkle_mcore import DeviceMesh, is_master
 from twinkle_mcore.model import MegatronModel
 from twinkle_mcore.runtime.groups import host_world
@@ -50,17 +50,8 @@ def _allocated() -> float:
     return (heap.in_use + heap.mapped) / 2**20
 
 
-def _resident() -> tuple[float, float]:
-    """Now, and at its peak since the last call."""
-    peak = _status("VmHWM")
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS"), peak
-
-
-def _status(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+def _resident() -> list[float]:
+    return [size / 2**20 for size in resident_bytes()]
 
 
 def _train_and_save(folder: Path, mesh: DeviceMesh, lora: bool, output: Path) -> Memory:

@@ -59,13 +59,20 @@ def extra_bytes(call: Callable[[], object], device: torch.device) -> int | None:
 def _extra_resident_bytes(call: Callable[[], object]) -> int | None:
     """Resident memory counts the scratch space of C++ and of the matmul library, which torch's allocator misses."""
     try:
-        ctypes.CDLL(None).malloc_trim(0)  # Or the call would reuse freed pages unseen.
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+        before, _ = resident_bytes()
     except (AttributeError, OSError):
         return None
-    before = _status_bytes("VmRSS")
     call()
-    return max(0, _status_bytes("VmHWM") - before)
+    return max(0, resident_bytes()[1] - before)
+
+
+def resident_bytes() -> tuple[int, int]:
+    """This process's resident size now, and at its peak since the last call. It needs Linux and glibc."""
+    peak = _status_bytes("VmHWM")
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or later work would reuse freed pages unseen.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+    return _status_bytes("VmRSS"), peak
 
 
 def _status_bytes(name: str) -> int:
