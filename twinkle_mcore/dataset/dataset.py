@@ -8,6 +8,8 @@ from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from twinkle_mcore.dataset.files import write_file
 from twinkle_mcore.dataset.row_formats import to_trajectory
 from twinkle_mcore.dataset.sources import DatasetMeta, load_table
@@ -56,9 +58,34 @@ class Dataset:
             raise TypeError(f"Expected a DatasetMeta, not {type(dataset_meta).__name__}.")
         self._parts.append(_Part(dataset_meta.name, dataset_meta, load_table(dataset_meta)))
 
-    def mix_dataset(self, interleave: bool = True) -> None:
-        """Join the sources, taking a row from each in turn or one source after another. Every row is kept once."""
+    def rename_columns(self, names: Mapping[str, str]) -> None:
+        """Give columns the names by which `encode` knows them."""
+        if names:
+            self._rewrite(
+                None,
+                "rename_columns",
+                lambda table: (Record(at, {names.get(k, k): v for k, v in row.items()}) for at, row in table),
+            )
+
+    def hold_out(self, size: float, seed: int = 42) -> "Dataset":
+        """Move a random share (below 1) or number of the rows into a new dataset."""
+        total = sum(len(part.table) for part in self._select(None))
+        chosen = np.random.RandomState(seed).permutation(total) < (max(1, round(size * total)) if size < 1 else size)
+        held = Dataset()
+        held.template = self.template
+        for part in self._parts:
+            mine, chosen = chosen[: len(part.table)], chosen[len(part.table) :]
+            held._parts.append(_Part(part.name, part.meta, part.table.select(np.flatnonzero(mine).tolist())))
+            part.table = part.table.select(np.flatnonzero(~mine).tolist())
+        return held
+
+    def mix_dataset(self, interleave: bool = True, weights: list[float] | None = None, seed: int = 42) -> None:
+        """Join the sources, taking a row from each in turn or one source after another."""
         parts = self._select(None)
+        for part, weight in zip(parts, weights or [1] * len(parts), strict=True):
+            if weight != 1:
+                order = np.random.RandomState(seed).permutation(len(part.table))
+                part.table = part.table.select(np.resize(order, max(1, round(weight * len(order)))).tolist())
         if len(parts) == 1:
             return
         table = RowTable.concatenate([part.table for part in parts])
