@@ -4,7 +4,7 @@ set -eu
 
 PYTHON=${PYTHON:-python3}
 ROOT=$(CDPATH='' cd -- "$(dirname -- "$0")" && pwd)
-ACCELERATORS='flash-attn transformer-engine apex'
+ACCELERATORS='flash-attn transformer-engine apex flash-linear-attention'
 
 usage() {
     cat <<EOF
@@ -26,7 +26,7 @@ die() {
 words() { echo "$1" | tr ',;' '  '; }
 joined() { sort -nu | paste -s -d ';' -; }
 can_import() { "$PYTHON" -c "import torch, $1" >/dev/null 2>&1; }
-record() { summary="$summary$(printf '\n  %-20s %s' "$1" "$2")"; }
+record() { summary="$summary$(printf '\n  %-24s %s' "$1" "$2")"; }
 
 parse_arguments() {
     arch='' skipped='' dry_run=false
@@ -147,6 +147,8 @@ obstacle() {
         echo "a PPU needs its vendor's build"
     elif [ "$1" != apex ] && [ -z "$(ampere_and_later)" ]; then
         echo 'it needs sm_80 or later'
+    elif [ "$1" = flash-linear-attention ]; then
+        return # It is all Triton, so it needs no nvcc.
     elif [ -z "$nvcc_version" ]; then
         echo 'it needs nvcc, on PATH or under CUDA_HOME'
     elif [ "${nvcc_version%%.*}" != "${torch_cuda%%.*}" ]; then
@@ -179,6 +181,9 @@ install_accelerator() {
             # The package called apex on PyPI is unrelated.
             install_optional "$1" 'amp_C, fused_weight_gradient_mlp_cuda' APEX_CPP_EXT=1 APEX_CUDA_EXT=1 \
                 -- --no-build-isolation git+https://github.com/NVIDIA/apex.git
+            ;;
+        flash-linear-attention)
+            install_optional "$1" fla.ops.gated_delta_rule -- 'flash-linear-attention>=0.5.2'
             ;;
     esac
 }

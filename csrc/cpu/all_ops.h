@@ -11,8 +11,14 @@
 #include "ops/rms_norm.h"
 #include "ops/rope.h"
 
+#include "ops/causal_conv.h"
+#include "ops/delta_chunk.h"
+#include "ops/gated_delta_rule.h"
+#include "ops/gated_rms_norm.h"
+
 const Kernels kKernels = {
-    rms_norm_forward, rms_norm_backward, gated_forward,      gated_backward, rope,
-    lora_project,     lora_expand,       lora_correlate,     fold_tile,      differentiate_tile,
-    accumulate,       attention_forward, attention_backward,
+    rms_norm_forward, rms_norm_backward, gated_forward,      gated_backward,      rope,
+    lora_project,     lora_expand,       lora_correlate,     fold_tile,           differentiate_tile,
+    accumulate,       attention_forward, attention_backward, convolve,            correlate_taps,
+    delta_forward,    delta_backward,    gated_norm_forward, gated_norm_backward,
 };

@@ -96,5 +96,11 @@ PYBIND11_MODULE(_cpu, module) {
   bind(kernels, "accumulate", &Kernels::accumulate);
   bind(kernels, "attention_forward", &Kernels::attention_forward);
   bind(kernels, "attention_backward", &Kernels::attention_backward);
+  bind(kernels, "convolve", &Kernels::convolve);
+  bind(kernels, "correlate_taps", &Kernels::correlate_taps);
+  bind(kernels, "delta_forward", &Kernels::delta_forward);
+  bind(kernels, "delta_backward", &Kernels::delta_backward);
+  bind(kernels, "gated_norm_forward", &Kernels::gated_norm_forward);
+  bind(kernels, "gated_norm_backward", &Kernels::gated_norm_backward);
   module.def("supported_kernels", &supported_kernels, "The kernels that this CPU can run, by name, best first.");
 }

@@ -12,6 +12,11 @@ enum class Activation { silu, gelu, gelu_tanh };
 using DropoutMask = std::pair<double, uint64_t>;  // probability, seed
 using OptionalMask = std::optional<DropoutMask>;
 
+// Its index in the stream's tree, its first and end token, and its parent's index in the family, or -1.
+using DeltaSegment = std::tuple<Index, Index, Index, Index>;
+using DeltaFamily = std::vector<DeltaSegment>;  // A root, then its descendants.
+using DeltaFamilies = std::vector<DeltaFamily>;
+
 using In = const Rows&;
 using Out = const Rows&;
 
@@ -33,6 +38,16 @@ struct Kernels {
   void (*attention_forward)(int, const AttentionProblem&, In q, In k, In v, Out out, Out log2_mass);
   void (*attention_backward)(int, const AttentionProblem&, In q, In k, In v, In out, In log2_mass, In grad_out,
                              Out grad_q, Out grad_k, Out grad_v);
+  void (*convolve)(int, In rows, In taps, In sources, bool activate, In grad, Out out);
+  void (*correlate_taps)(int, In grad_sums, In rows, In sources, Out grad_taps_by_thread);
+  void (*delta_forward)(int, const DeltaFamilies&, Index key_heads, In q, In k, In v, In log_decay, In beta, In initial,
+                        Out out, Out final);
+  void (*delta_backward)(int, const DeltaFamilies&, Index key_heads, In q, In k, In v, In log_decay, In beta,
+                         In initial, In grad_out, Out grad_q, Out grad_k, Out grad_v, Out grad_log_decay,
+                         Out grad_beta);
+  void (*gated_norm_forward)(int, In x, In gate, In weight, float eps, Out out);
+  void (*gated_norm_backward)(int, In grad, In x, In gate, In weight, float eps, Out grad_x, Out grad_gate,
+                              Out grad_weight_by_thread);
 };
 
 namespace baseline {

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
     from twinkle_kernels.dispatch import use_backend as use_backend
     from twinkle_kernels.layout import AttentionLayout as AttentionLayout
     from twinkle_kernels.layout import QueryRun as QueryRun
+    from twinkle_kernels.ops.causal_conv import causal_conv as causal_conv
+    from twinkle_kernels.ops.causal_conv import causal_conv_with_states as causal_conv_with_states
     from twinkle_kernels.ops.gated_activation import gated_activation as gated_activation
+    from twinkle_kernels.ops.gated_delta_rule import gated_delta_rule as gated_delta_rule
+    from twinkle_kernels.ops.gated_delta_rule import gated_delta_rule_with_states as gated_delta_rule_with_states
+    from twinkle_kernels.ops.gated_rms_norm import gated_rms_norm as gated_rms_norm
     from twinkle_kernels.ops.linear_logprobs import TokenScores as TokenScores
     from twinkle_kernels.ops.linear_logprobs import linear_logprobs as linear_logprobs
     from twinkle_kernels.ops.linear_logprobs import linear_token_scores as linear_token_scores
@@ -27,16 +32,23 @@ if TYPE_CHECKING:
     from twinkle_kernels.ops.rms_norm import rms_norm as rms_norm
     from twinkle_kernels.ops.rms_norm import rms_norm_with_skip as rms_norm_with_skip
     from twinkle_kernels.ops.rope import rope as rope
+    from twinkle_kernels.segments import SegmentTree as SegmentTree
     from twinkle_kernels.self_check import check_op as check_op
 
 _MODULE_OF = {
     "AttentionLayout": "layout",
     "QueryRun": "layout",
+    "SegmentTree": "segments",
     "TokenScores": "ops.linear_logprobs",
     "Verdict": "dispatch",
+    "causal_conv": "ops.causal_conv",
+    "causal_conv_with_states": "ops.causal_conv",
     "check_op": "self_check",
     "explain": "dispatch",
     "gated_activation": "ops.gated_activation",
+    "gated_delta_rule": "ops.gated_delta_rule",
+    "gated_delta_rule_with_states": "ops.gated_delta_rule",
+    "gated_rms_norm": "ops.gated_rms_norm",
     "gather_rows": "ops.packing",
     "linear_logprobs": "ops.linear_logprobs",
     "linear_token_scores": "ops.linear_logprobs",

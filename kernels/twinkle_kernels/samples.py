@@ -31,8 +31,33 @@ class Inputs:
         return torch.randint(end, shape, generator=self._generator, device="cpu").to(self.device)
 
 
+def _tree() -> kernels.SegmentTree:
+    """Two roots and three levels, with segments shorter than a convolution and longer than a chunk."""
+    return kernels.SegmentTree([TOKENS, 2, 9, 20, 5], [None, 0, None, 1, 0])
+
+
+def _causal_conv(make: Inputs) -> Sequence[Tensor]:
+    tree = _tree()
+    x, weight = make.random(tree.token_count, WIDTH), make.random(WIDTH, 4, std=0.5)
+    return kernels.causal_conv_with_states(x, weight, tree, make.random(len(tree), 3, WIDTH, grad=False))
+
+
 def _gated_activation(make: Inputs) -> Sequence[Tensor]:
     return [kernels.gated_activation(make.random(TOKENS, 2 * WIDTH), kind) for kind in ("silu", "gelu", "gelu_tanh")]
+
+
+def _gated_delta_rule(make: Inputs) -> Sequence[Tensor]:
+    tree, width = _tree(), 128
+    q, k, v = (make.random(tree.token_count, heads, width) for heads in (2, 2, 4))
+    decay, beta = (make.random(tree.token_count, 4).float().sigmoid() for _ in range(2))
+    initial = make.random(len(tree), 4, width, width, std=0.1, grad=False).float()
+    packed = kernels.gated_delta_rule(q, k, v, -0.1 * decay, beta, kernels.SegmentTree(tree.lengths))
+    return [packed, *kernels.gated_delta_rule_with_states(q, k, v, -0.1 * decay, beta, tree, initial)]
+
+
+def _gated_rms_norm(make: Inputs) -> Sequence[Tensor]:
+    gate = make.random(TOKENS, 5, WIDTH)[:, 1:4]
+    return [kernels.gated_rms_norm(make.random(TOKENS, 3, WIDTH), gate, make.random(WIDTH), 1e-2)]
 
 
 def _linear_logprobs(make: Inputs) -> Sequence[Tensor]:
@@ -106,7 +131,10 @@ def _wide_attention(make: Inputs) -> Sequence[Tensor]:
 
 # By the name of the op's module in each back end.
 SAMPLES: dict[str, Callable[[Inputs], Sequence[Tensor]]] = {
+    "causal_conv": _causal_conv,
     "gated_activation": _gated_activation,
+    "gated_delta_rule": _gated_delta_rule,
+    "gated_rms_norm": _gated_rms_norm,
     "linear_logprobs": _linear_logprobs,
     "lora_linear": _lora_linear,
     "packed_attention": _packed_attention,

@@ -54,6 +54,8 @@ def call_every_op(tokens, dtype, widths, ranks, gain_dtypes):
         yield kernels.gated_activation(meta(tokens, 2 * width, dtype=dtype), kind)
     table = meta(tokens, 64, dtype=torch.float32).detach()
     yield kernels.rope(meta(tokens, 8, 128, dtype=dtype), table, table)
+    yield kernels.causal_conv(x, meta(width, 4, dtype=dtype), kernels.SegmentTree([tokens]))
+    yield kernels.gated_rms_norm(x, x, meta(width, dtype=dtype), 1e-5)
     for rank in ranks:
         a, b = meta(rank, width, dtype=dtype), meta(width, rank, dtype=dtype)
         yield kernels.lora_linear(x, meta(width, width, dtype=dtype), None, a, b, dropout=0.1, seed=tokens)

@@ -169,7 +169,9 @@ def test_the_check_waits_until_a_graph_capture_is_over(add_unproven, monkeypatch
     assert backend_for(torch.ones(1)) == "unproven"
 
 
-@pytest.mark.parametrize("op", ["gated_activation", "linear_logprobs", "lora_linear", "rms_norm", "rope"])
+@pytest.mark.parametrize(
+    "op", ["causal_conv", "gated_activation", "gated_rms_norm", "linear_logprobs", "lora_linear", "rms_norm", "rope"]
+)
 def test_every_back_end_passes_the_check(dtype, op):
     device = torch.empty(0).device
     (backend,) = [verdict.backend for verdict in kernels.explain(op, device, dtype) if verdict.chosen]

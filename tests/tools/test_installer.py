@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ("cat", "dirname", "env", "grep", "mktemp", "paste", "rm", "sed", "sh", "sort", "tr")
-ACCELERATORS = ("flash-attn", "transformer-engine", "apex")
+ACCELERATORS = ("flash-attn", "transformer-engine", "apex", "flash-linear-attention")
 
 PIP = """
 import json, os, sys
@@ -30,6 +30,7 @@ if arguments[0] == "install":
         "flash-attn": ["flash_attn"],
         "transformer-engine": ["transformer_engine/pytorch"],
         "git+": ["amp_C", "fused_weight_gradient_mlp_cuda"],
+        "flash-linear-attention": ["fla/ops/gated_delta_rule"],
         "torch-npu": ["torch_npu"],
     }
     for name in modules:
@@ -88,7 +89,7 @@ def test_builds_for_the_cards_present_keeps_torch_and_can_run_twice(machine):
     for call in machine.calls:
         assert call["pins"] == ["nvidia-nccl-cu13==2.28", "torch==2.11.0+cu130", "triton==3.6.0"]
         assert call["env"]["TORCH_CUDA_ARCH_LIST"] == "7.5;8.6;9.0"
-    [flash], [engine], [apex] = map(machine.calls_for, ACCELERATORS)
+    [flash], [engine], [apex], [_] = map(machine.calls_for, ACCELERATORS)
     assert flash["env"]["FLASH_ATTN_CUDA_ARCHS"] == "80;90"
     assert (engine["target"], engine["env"]["NVTE_CUDA_ARCHS"]) == ("transformer-engine[pytorch,core_cu13]", "86;90")
     assert apex["target"].startswith("git+") and apex["env"]["APEX_CUDA_EXT"] == "1"
@@ -116,19 +117,19 @@ def test_dry_run_on_a_login_node(machine, arch):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "nvcc", "reason", "builds_apex"),
+    ("gpu", "nvcc", "reason", "installed"),
     [
-        ("Tesla T4, 7.5", "13.0", "sm_80", True),
-        ("NVIDIA H100, 9.0", None, "needs nvcc", False),
-        ("NVIDIA H100, 9.0", "12.8", "torch was built with 13.0", False),
-        ("PPU-ZW810E, 8.0", "13.0", "vendor", False),
+        ("Tesla T4, 7.5", "13.0", "sm_80", ["apex"]),
+        ("NVIDIA H100, 9.0", None, "needs nvcc", ["flash-linear-attention"]),
+        ("NVIDIA H100, 9.0", "12.8", "torch was built with 13.0", ["flash-linear-attention"]),
+        ("PPU-ZW810E, 8.0", "13.0", "vendor", []),
     ],
 )
-def test_what_cannot_be_built_is_skipped(machine, gpu, nvcc, reason, builds_apex):
+def test_what_cannot_be_built_is_skipped(machine, gpu, nvcc, reason, installed):
     machine.cuda(gpu, nvcc=nvcc)
     assert machine.install().returncode == 0
     assert reason in machine.outcomes["flash-attn"] and reason in machine.outcomes["transformer-engine"]
-    assert [bool(machine.calls_for(name)) for name in ACCELERATORS] == [False, False, builds_apex]
+    assert [name for name in ACCELERATORS if machine.calls_for(name)] == installed
 
 
 def test_ascend_gets_the_torch_npu_of_its_torch(machine):

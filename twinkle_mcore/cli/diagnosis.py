@@ -11,7 +11,7 @@ from twinkle_mcore.runtime.device import compute_dtype, select_device, total_mem
 from twinkle_mcore.runtime.megatron_shim import import_megatron
 
 _REQUIRED = ("torch", "megatron-core", "transformers", "peft")
-_OPTIONAL = ("triton", "flash-attn", "transformer-engine", "apex", "torch-npu")
+_OPTIONAL = ("triton", "flash-attn", "transformer-engine", "apex", "flash-linear-attention", "torch-npu")
 
 
 def run_doctor(settings: DeviceSettings) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import twinkle_kernels as ours
+from twinkle_kernels.backends.reference import gated_delta_rule as chunked_in_torch
 from twinkle_kernels.bench import liger
 from twinkle_kernels.bench.sizes import Size
 from twinkle_kernels.ops import packing
@@ -182,6 +183,43 @@ def _packed_attention(size: Size, draw: Draw) -> Case:
     )
 
 
+def _causal_conv(size: Size, draw: Draw) -> Case:
+    lengths, channels, taps = _sample_lengths(size), (size.heads + 2 * size.kv_heads) * size.head_dim, 4
+
+    def each_sample(x: Tensor, weight: Tensor) -> Tensor:
+        padded = (F.pad(sample.T, (taps - 1, 0)) for sample in x.split(lengths))
+        return F.silu(torch.cat([F.conv1d(sample, weight[:, None], groups=channels).T for sample in padded]))
+
+    return Case(
+        f"{size.tokens} x {channels}, {taps} taps, {len(lengths)} samples",
+        [draw.trained(size.tokens, channels), draw.trained(channels, taps, spread=0.5)],
+        partial(ours.causal_conv, tree=ours.SegmentTree(lengths)),
+        each_sample,
+    )
+
+
+def _gated_delta_rule(size: Size, draw: Draw) -> Case:
+    tree = ours.SegmentTree(_sample_lengths(size))
+    qkv = [draw.trained(size.tokens, heads, size.head_dim) for heads in (size.kv_heads, size.kv_heads, size.heads)]
+    forgetting, beta = draw.frozen(2, size.tokens, size.heads).sigmoid()
+    return Case(
+        f"{size.tokens} x {size.heads}/{size.kv_heads} x {size.head_dim}, {len(tree)} samples",
+        [*qkv, (-0.1 * forgetting).requires_grad_(), beta.clone().requires_grad_()],
+        partial(ours.gated_delta_rule, tree=tree),
+        lambda q, k, v, decay, beta: chunked_in_torch.scan(q, k, v, decay.float(), beta.float(), tree, None, False)[0],
+    )
+
+
+def _gated_rms_norm(size: Size, draw: Draw) -> Case:
+    shape = size.tokens, size.heads, size.head_dim
+    return Case(
+        " x ".join(map(str, shape)),
+        [draw.trained(*shape), draw.trained(*shape), (1 + draw.frozen(size.head_dim, spread=0.1)).requires_grad_()],
+        partial(ours.gated_rms_norm, eps=_EPS),
+        lambda x, gate, weight: F.rms_norm(x, weight.shape, weight, _EPS) * F.silu(gate),
+    )
+
+
 def _pack_padded(size: Size, draw: Draw) -> Case:
     lengths = _sample_lengths(size)
     longest = max(lengths)
@@ -214,6 +252,9 @@ CASES: dict[str, Callable[[Size, Draw], Case]] = {
     "rope": _rope,
     "lora_linear": _lora_linear,
     "packed_attention": _packed_attention,
+    "causal_conv": _causal_conv,
+    "gated_delta_rule": _gated_delta_rule,
+    "gated_rms_norm": _gated_rms_norm,
     "pack_padded": _pack_padded,
     "gather_rows": _gather_rows,
 }
