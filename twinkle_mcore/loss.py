@@ -17,6 +17,8 @@ class Loss:
     require_entropy = False
     ignore_index = IGNORE_INDEX
     __call__: Callable[..., LossOutput]
+    # Only for an MoE's auxiliary loss: from an array of samples' label counts, what each adds to the loss's count.
+    sample_weights: Callable[[Any], Any]
 
 
 class CrossEntropyLoss(Loss):
@@ -25,6 +27,9 @@ class CrossEntropyLoss(Loss):
     def __init__(self, reduction: str = "mean", dft: bool = False, ignore_index: int = IGNORE_INDEX) -> None:
         one_of("reduction", reduction, ("mean", "sum"))
         self.reduction, self.dft, self.ignore_index = reduction, dft, ignore_index
+
+    def sample_weights(self, label_counts: Any) -> Any:
+        return label_counts
 
     def __call__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> LossOutput:
         labels, logps = inputs["labels"], outputs["logps"]

@@ -1,5 +1,6 @@
 """Awkward little models: a prime vocabulary, grouped heads, head_dim unlike hidden/heads, odd layer counts."""
 
+import copy
 import functools
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.utils import logging
 
+from twinkle_mcore.bridge.architecture import read_config
 from twinkle_mcore.dataloader import Batch
 from twinkle_mcore.model import MegatronModel
 from twinkle_mcore.verify import checks, compare, fixtures, oracle
@@ -33,16 +35,53 @@ _SIZES = {
     "head_dim": 12,
     "max_position_embeddings": 128,
 }
-_FAMILIES = {
+_EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 6}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+_GEMMA = {
+    "sliding_window": 7,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 20,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+# What each family changes in `_SIZES`; None leaves a setting out.
+FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 0},
     "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": {"tie_word_embeddings": True, "pad_token_id": 2},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "mlp_only_layers": [2]},
+    "mistral": {"sliding_window": 7},
+    "mixtral": {**_EXPERTS, "sliding_window": 9},
+    "gpt_neox": {"hidden_size": 128, "head_dim": None, "num_key_value_heads": None, "pad_token_id": 0},
+    "granite": {**_MULTIPLIERS, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "granitemoe": {**_MULTIPLIERS, **_EXPERTS, "tie_word_embeddings": True, "pad_token_id": 0},
+    "gemma3_text": {**_GEMMA, "final_logit_softcapping": 2.0},
+    "gemma3": _GEMMA,
+    "deepseek_v3": {
+        **{"num_key_value_heads": 8, "head_dim": None, "attention_bias": True, "first_k_dense_replace": 1},
+        **{"q_lora_rank": 20, "kv_lora_rank": 16, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 12},
+        **{"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2},
+        **{"moe_intermediate_size": 16, "n_shared_experts": 2},
+        "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
 }
+# Multimodal families, and what their configs have beside the language model's.
+_WRAPPERS = {"gemma3": {"vision_config": _TOWER, "mm_tokens_per_image": 4}}
 _scratch = tempfile.TemporaryDirectory()
 
 
 def config_of(family, **changes):
-    return AutoConfig.for_model(family, **_SIZES | _FAMILIES[family] | changes)
+    own = {name: value for name, value in (_SIZES | FAMILIES[family]).items() if value is not None}
+    settings = copy.deepcopy(own | changes)
+    if family in _WRAPPERS:
+        return AutoConfig.for_model(family, text_config=settings, **copy.deepcopy(_WRAPPERS[family]))
+    return AutoConfig.for_model(family, **settings)
 
 
 def _new_folder():
@@ -58,6 +97,13 @@ def model_folder(family, **changes):
 def adapter_folder(model, seed=0, **settings):
     config = LoraConfig(**{"r": 3, "lora_alpha": 5, "target_modules": "all-linear"} | settings)
     return fixtures.write_random_adapter(model, config, _new_folder(), seed)
+
+
+def everywhere(model):
+    """Settings for LoRA on every linear layer and expert, which PEFT's 'all-linear' alone is not for Granite."""
+    if read_config(model).model_type == "granitemoe":
+        return {"target_parameters": ["router.weight", "experts.gate_up_proj", "experts.down_proj"]}
+    return {"exclude_modules": r".*vision_tower.*"} if read_config(model).model_type == "gemma3" else {}
 
 
 def build(model, adapter=None, **options):

@@ -1,17 +1,19 @@
 """Read a Hugging Face config, refuse what is not implemented, and translate the rest for Megatron."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-from megatron.core.transformer import ModuleSpec
+import transformers
 from transformers import AutoConfig, PreTrainedConfig
 
 from twinkle_mcore.bridge.families import FAMILIES
-from twinkle_mcore.bridge.family import Family, LayerOptions
-from twinkle_mcore.bridge.mappings import Kind
-from twinkle_mcore.layers.rotary import ROPE_TYPES
-from twinkle_mcore.layers.stack import LAYER_PATTERN, StackConfig, stack_spec
+from twinkle_mcore.bridge.family import Family
+from twinkle_mcore.bridge.mappings import Kind, Mapping
+from twinkle_mcore.layers.options import LayerOptions, StackConfig
+from twinkle_mcore.layers.rotary import ROPE_TYPES, rope_settings
 from twinkle_mcore.runtime.checks import one_of
 from twinkle_mcore.runtime.files import read_json
 from twinkle_mcore.runtime.mesh import DeviceMesh
@@ -20,6 +22,7 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
@@ -40,87 +43,127 @@ def read_config(folder: Path) -> PreTrainedConfig:
 
 @dataclass(frozen=True)
 class Architecture:
-    config: PreTrainedConfig
+    whole_config: PreTrainedConfig
+    config: PreTrainedConfig  # the language model's, which in a multimodal checkpoint is a part of the whole
     family: Family
     options: LayerOptions
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "Architecture":
         one_of("model_type", config.model_type, tuple(FAMILIES))
-        _refuse_unimplemented(config)
-        family = FAMILIES[config.model_type]
-        return cls(config, family, family.layer_options(config))
+        family, text = FAMILIES[config.model_type], config.get_text_config()
+        for own in (config, text):
+            _refuse_if_set(own, (*_MUST_BE_UNSET, *family.must_be_unset))
+        architecture = cls(config, text, family, family.layer_options(text))
+        architecture._refuse_unimplemented()
+        return architecture
 
     @property
     def head_dim(self) -> int:
         return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
 
-    def modules(self) -> dict[str, Kind]:
-        """Every Hugging Face module that has weights."""
+    @property
+    def kv_heads(self) -> int:
+        return getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.whole_config.tie_word_embeddings)
+
+    @property
+    def layers(self) -> range:
+        return range(self.config.num_hidden_layers)
+
+    @property
+    def mlp_width(self) -> int | None:
+        """None where every layer has experts."""
+        return None if all(map(self.options.has_experts, self.layers)) else self.config.intermediate_size
+
+    def modules(self) -> dict[str, Mapping]:
+        """Every Hugging Face module that has weights, and every tensor that is mapped alone."""
         return {
-            name.format(layer): mapping.kind
+            name.format(layer): mapping
+            for layer in self.layers
             for mapping in self.family.mappings
+            if mapping.applies(self.options, layer)
             for name in mapping.hugging_face
-            for layer in range(self.config.num_hidden_layers)
         }
 
     def weight_name(self, kind: Kind) -> str:
         return next(f"{mapping.hugging_face[0]}.weight" for mapping in self.family.mappings if mapping.kind is kind)
 
-    def check_mesh(self, mesh: DeviceMesh) -> None:
-        """Refuse a mesh that this model cannot be cut for, naming sizes that would work."""
-        config = self.config
-        if mesh.ep_world_size > 1 or mesh.etp_world_size > 1:
-            raise ValueError(f"This {config.model_type} model has no experts, so ep_size and etp_size must be 1.")
-        tp_sizes = [size for size in range(1, config.num_attention_heads + 1) if self._divides_for_tp(size)]
-        if mesh.tp_world_size not in tp_sizes:
-            raise ValueError(
-                f"tp_size={mesh.tp_world_size} does not divide this model's {config.num_attention_heads} heads, "
-                f"{config.num_key_value_heads} KV heads and MLP width {config.intermediate_size}. "
-                f"Sizes that work: {', '.join(map(str, tp_sizes))}. cp_size and fsdp_size work for any model."
-            )
-        if mesh.pp_world_size * mesh.vpp_size > config.num_hidden_layers:
-            raise ValueError(
-                f"pp_size x vpp_size = {mesh.pp_world_size * mesh.vpp_size}, but each chunk needs a layer. "
-                f"Sizes that work: any product from 1 to {config.num_hidden_layers}."
+    def transformers_class(self) -> Any:
+        return getattr(transformers, self.family.auto_class)
+
+    def skeleton(self) -> torch.nn.Module:
+        """The transformers model without memory, on which PEFT can say what it would adapt."""
+        with torch.device("meta"):
+            return self.transformers_class().from_config(
+                copy.deepcopy(self.whole_config), attn_implementation="eager", trust_remote_code=False
             )
 
+    def check_mesh(self, mesh: DeviceMesh) -> None:
+        """Refuse a mesh that this model cannot be cut for, naming sizes that would work."""
+        heads, experts = self.config.num_attention_heads, self.options.experts
+        if experts is None and mesh.ep_world_size * mesh.etp_world_size > 1:
+            raise ValueError(f"This {self.config.model_type} model has no experts, so ep_size and etp_size must be 1.")
+        if experts is not None:
+            _check_divides("ep_size", mesh.ep_world_size, experts.count, f"{experts.count} experts")
+            _check_divides("etp_size", mesh.etp_world_size, experts.width, f"expert width {experts.width}")
+        tp_sizes = [size for size in range(1, heads + 1) if self._divides_for_tp(size)]
+        if mesh.tp_world_size not in tp_sizes:
+            widths = ", ".join(f"{width} {name}" for name, width in self._tp_widths().items())
+            raise ValueError(
+                f"tp_size={mesh.tp_world_size} does not divide this model's {widths} and {self.kv_heads} KV heads. "
+                f"Sizes that work: {', '.join(map(str, tp_sizes))}. cp_size and fsdp_size work for any model."
+            )
+        if mesh.pp_world_size * mesh.vpp_size > len(self.layers):
+            raise ValueError(
+                f"pp_size x vpp_size = {mesh.pp_world_size * mesh.vpp_size}, but each chunk needs a layer. "
+                f"Sizes that work: any product from 1 to {len(self.layers)}."
+            )
+
+    def _tp_widths(self) -> dict[str, int]:
+        experts = self.options.experts
+        widths = {
+            "heads": self.config.num_attention_heads,
+            "MLP channels": self.mlp_width,
+            "shared expert channels": experts.shared_width if experts else None,
+        }
+        for mixer in filter(None, set(self.options.mixers)):
+            widths |= mixer.tp_widths()
+        return {name: width for name, width in widths.items() if width}
+
     def _divides_for_tp(self, size: int) -> bool:
-        heads, groups = self.config.num_attention_heads, self.config.num_key_value_heads
-        widths = (heads, self.config.intermediate_size, (heads + 2 * groups) * self.head_dim)
+        groups = self.kv_heads
+        widths = (*self._tp_widths().values(), (self.config.num_attention_heads + 2 * groups) * self.head_dim)
         return all(width % size == 0 for width in widths) and (groups % size == 0 or size % groups == 0)
 
     def layer_pattern(self, mesh: DeviceMesh) -> str:
         """Layers that do not divide go to the earlier chunks, as the last one also has the head."""
         chunks = mesh.pp_world_size * mesh.vpp_size
-        share, extra = divmod(self.config.num_hidden_layers, chunks)
-        return "|".join(LAYER_PATTERN * (share + (chunk < extra)) for chunk in range(chunks))
-
-    def spec(self) -> ModuleSpec:
-        return stack_spec(
-            qkv_bias=self.options.qkv_bias,
-            projection_bias=self.options.projection_bias,
-            mlp_bias=self.options.mlp_bias,
-            qk_norm=self.options.qk_norm,
-        )
+        share, extra = divmod(len(self.layers), chunks)
+        patterns = map(self.options.pattern, self.layers)
+        return "|".join("".join(next(patterns) for _ in range(share + (chunk < extra))) for chunk in range(chunks))
 
     def megatron_config(self, mesh: DeviceMesh, dtype: torch.dtype, recomputed_regions: tuple[str, ...]) -> StackConfig:
-        config = self.config
-        windows = self.options.windows or (None,) * config.num_hidden_layers
+        config, options = self.config, self.options
+        padding = getattr(config, "pad_token_id", None) if options.embedding_has_padding else None
         return StackConfig(
-            num_layers=len(LAYER_PATTERN) * config.num_hidden_layers,
+            options=options,
+            num_layers=options.blocks_per_layer * len(self.layers),
             hidden_size=config.hidden_size,
-            ffn_hidden_size=config.intermediate_size,
+            ffn_hidden_size=self.mlp_width,
             num_attention_heads=config.num_attention_heads,
-            num_query_groups=config.num_key_value_heads,
+            num_query_groups=self.kv_heads,
             kv_channels=self.head_dim,
-            normalization="RMSNorm",
-            layernorm_epsilon=config.rms_norm_eps,
-            qk_layernorm=self.options.qk_norm,
-            gated_linear_unit=True,
-            gate_activation=_ACTIVATIONS[config.hidden_act],
-            attention_windows=tuple(window for window in windows for _ in LAYER_PATTERN),
-            padding_token=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
+            normalization="LayerNorm" if options.norm == "layer" else "RMSNorm",
+            layernorm_epsilon=config.rms_norm_eps if options.norm_eps is None else options.norm_eps,
+            qk_layernorm=options.qk_norm,
+            add_bias_linear=False,
+            gated_linear_unit=options.gated_mlp,
+            activation=_ACTIVATIONS[options.activation or config.hidden_act],
+            padding_token=None if padding is None else padding % config.vocab_size,
             unpadded_vocab_size=config.vocab_size,
             hidden_dropout=0.0,
             attention_dropout=0.0,
@@ -145,20 +188,49 @@ class Architecture:
             # Megatron must only sum: the engine divides once, by the whole window's count.
             calculate_per_token_loss=True,
             recomputed_regions=recomputed_regions,
+            **self._expert_settings(mesh),
         )
 
+    def _expert_settings(self, mesh: DeviceMesh) -> dict[str, Any]:
+        if (experts := self.options.experts) is None:
+            return {}
+        return {
+            "num_moe_experts": experts.count,
+            "moe_router_topk": experts.per_token,
+            "moe_ffn_hidden_size": experts.width,
+            "moe_shared_expert_intermediate_size": experts.shared_width or None,
+            "moe_shared_expert_gate": experts.shared_gate,
+            "moe_router_score_function": "sigmoid" if experts.grouped else "softmax",
+            "moe_router_enable_expert_bias": experts.grouped is not None,
+            "moe_router_pre_softmax": not experts.normalize or experts.per_token == 1,
+            "moe_router_load_balancing_type": "none",
+            "expert_model_parallel_size": mesh.ep_world_size,
+            "expert_tensor_parallel_size": mesh.etp_world_size,
+        }
 
-def _refuse_unimplemented(config: PreTrainedConfig) -> None:
+    def _refuse_unimplemented(self) -> None:
+        config, options = self.config, self.options
+        if getattr(config, "is_causal", True) is False:
+            raise ValueError("The config sets is_causal=False, but only causal attention is implemented.")
+        if config.num_attention_heads % self.kv_heads:
+            raise ValueError(f"num_key_value_heads={self.kv_heads} must divide num_attention_heads.")
+        one_of("hidden_act", options.activation or config.hidden_act, tuple(_ACTIVATIONS))
+        if options.experts and not 0 < options.experts.per_token <= options.experts.count:
+            raise ValueError(f"num_experts_per_tok must be from 1 to the {options.experts.count} experts.")
+        for rope in rope_settings(config, options).values():
+            one_of("rope_type", rope.get("rope_type"), ROPE_TYPES)
+            if rope["rope_type"] != "proportional" and not options.partial_rotary:
+                one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+
+
+def _refuse_if_set(config: PreTrainedConfig, names: tuple[str, ...]) -> None:
     settings = config.to_dict()
-    for name in _MUST_BE_UNSET:
+    for name in names:
         if settings.get(name):
             raise ValueError(f"The config sets {name}={settings[name]!r}, which is not implemented.")
-    if settings.get("is_causal") is False:
-        raise ValueError("The config sets is_causal=False, but only causal attention is implemented.")
-    if config.num_attention_heads % config.num_key_value_heads:
-        raise ValueError(f"num_key_value_heads={config.num_key_value_heads} must divide num_attention_heads.")
-    one_of("hidden_act", config.hidden_act, tuple(_ACTIVATIONS))
-    rope = config.rope_parameters
-    one_of("rope_type", rope.get("rope_type"), ROPE_TYPES)
-    if rope["rope_type"] != "proportional":
-        one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+
+
+def _check_divides(name: str, size: int, total: int, what: str) -> None:
+    if total % size:
+        sizes = ", ".join(str(divisor) for divisor in range(1, total + 1) if total % divisor == 0)
+        raise ValueError(f"{name}={size} does not divide this model's {what}. Sizes that work: {sizes}.")

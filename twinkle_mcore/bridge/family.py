@@ -1,28 +1,24 @@
 """What a model family declares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from transformers import PreTrainedConfig
 
 from twinkle_mcore.bridge.mappings import Mapping
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerOptions:
-    """How a family's layers differ from plain Llama's."""
-
-    qkv_bias: bool = False
-    projection_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    windows: tuple[int | None, ...] | None = None  # the sliding window of each layer
+from twinkle_mcore.bridge.stored_names import StoredNames
+from twinkle_mcore.layers.options import LayerOptions
 
 
 @dataclass(frozen=True)
 class Family:
+    """Mappings use the names that tensors have in a loaded transformers model, which are PEFT's too."""
+
     model_type: str
-    layer_options: Callable[[PreTrainedConfig], LayerOptions]
+    layer_options: Callable[[PreTrainedConfig], LayerOptions]  # given the language model's config
     mappings: tuple[Mapping, ...]
-    # Old checkpoints store these, though they follow from the config.
-    derived_suffixes: tuple[str, ...] = ("rotary_emb.inv_freq",)
+    _: KW_ONLY
+    stored: StoredNames = field(default_factory=StoredNames)
+    must_be_unset: tuple[str, ...] = ()  # config settings that are not implemented
+    auto_class: str = "AutoModelForCausalLM"  # of transformers, which builds the model that has those names
+    other_modules: tuple[str, ...] = ()  # those of that model that are not trained here, such as a vision tower

@@ -8,23 +8,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from twinkle_mcore.bridge.backbone import Backbone, Site
-from twinkle_mcore.bridge.lora_config import LoraPlan
-from twinkle_mcore.bridge.mappings import Kind, RowParallel
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.bridge.lora_config import PEFT_PREFIX, LoraPlan
+from twinkle_mcore.bridge.mappings import Factor, Kind
 from twinkle_mcore.bridge.shards import Shard, new_parameter, shapes_of
+from twinkle_mcore.bridge.sites import Site
 from twinkle_mcore.bridge.sources import Generated
 from twinkle_mcore.bridge.tiles import Part
 from twinkle_mcore.layers.adapter import AdapterWeights, LoraFactors, LoraSite, Replacement
 from twinkle_mcore.runtime.seeds import seeded_generator
-
-PEFT_PREFIX = "base_model.model."
-
-
-def factor_names(module: str, kind: Kind) -> tuple[str, str]:
-    stem = PEFT_PREFIX + module
-    if kind is Kind.EMBEDDING:
-        return f"{stem}.lora_embedding_A", f"{stem}.lora_embedding_B"
-    return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
 
 class LoraAdapter:
@@ -38,10 +30,15 @@ class LoraAdapter:
             for leaf, shard in site.shards.items():
                 self._add_replacement(site, leaf, shard)
         self.shapes = backbone.across_stages(shapes_of(self.shards))
+        stacked = {target.b for target in plan.targets.values() if target.kind is Kind.EXPERTS}
+        self.saved_shapes = {
+            name: (shape[0], math.prod(shape[1:])) if name in stacked else shape for name, shape in self.shapes.items()
+        }
 
     def initial_factors(self, *purpose: object) -> Generated:
         """PEFT's initial distributions: the product of A and B starts at zero unless `init_lora_weights` is off."""
         style = self.plan.config.init_lora_weights
+        ranks = {target.a: target.rank for target in self.plan.targets.values()}
 
         def initial(name: str, shape: tuple[int, ...]) -> Tensor:
             values, generator = torch.zeros(shape), seeded_generator(*purpose, name)
@@ -50,46 +47,32 @@ class LoraAdapter:
             if "lora_embedding" in name:
                 return values.normal_(generator=generator)
             if style == "gaussian":
-                return values.normal_(0, 1 / shape[0], generator=generator)
-            bound = 1 / math.sqrt(shape[1])
+                return values.normal_(0, 1 / ranks[name], generator=generator)
+            bound = 1 / math.sqrt(math.prod(shape[1:]))
             return values.uniform_(-bound, bound, generator=generator)
 
         return Generated(initial)
 
     def _add_factors(self, site: Site) -> None:
-        base = site.shards["weight"]
-        adapted = [(name, part) for name, part in zip(site.names, base.parts, strict=True) if name in self.plan.ranks]
-        if not adapted:
+        base = site.shards.get("weight")
+        parts = [part for part in base.parts if part.name in self.plan.targets] if base else []
+        if base is None or not parts:
             return
         factors = []
-        for name, part in adapted:
-            a, b = self._factor_shards(site, name, part)
+        for part in parts:
+            target = self.plan.targets[part.name]
+            pair = site.mapping.factors(part, site.cuts["weight"], target.rank, target.a, target.b)
+            a, b = (self._shard(factor, base) for factor in pair)
             self.factor_shards += [a, b]
             self.shards += [a, b]
-            factors.append(LoraFactors(a.parameter, b.parameter, self.plan.scales[name]))
+            factors.append(LoraFactors(a.parameter, b.parameter, target.scale))
         height = base.parameter.shape[0]
-        rows = None if site.mapping.kind is Kind.EMBEDDING else self._rows([part for _, part in adapted], height)
+        rows = None if site.mapping.kind in (Kind.EMBEDDING, Kind.EXPERTS) else self._rows(parts, height)
         self.weights.lora[site.module] = LoraSite(tuple(factors), rows, height, self.plan.config.lora_dropout)
 
-    def _factor_shards(self, site: Site, module: str, base: Part) -> tuple[Shard, Shard]:
-        rank, kind = self.plan.ranks[module], site.mapping.kind
-        a_name, b_name = factor_names(module, kind)
-        height, width = base.shape
-        if kind is Kind.EMBEDDING:
-            return self._whole(a_name, (rank, height), False), self._whole(b_name, (width, rank), False)
-        if isinstance(site.mapping, RowParallel):
-            columns = site.shards["weight"].parameter.shape[1]
-            a = Part.whole(a_name, (rank, width), base.first_column)
-            return self._shard((rank, columns), a), self._whole(b_name, (height, rank), True)
-        b = Part(b_name, (height, rank), base.compact_runs())
-        # The head's op sums the gradient that reaches A; elsewhere each rank's A sees only its own outputs.
-        return self._whole(a_name, (rank, width), kind is not Kind.HEAD), self._shard((len(b.local_rows), rank), b)
-
-    def _whole(self, name: str, shape: tuple[int, int], partial_gradient: bool) -> Shard:
-        return replace(self._shard(shape, Part.whole(name, shape)), replicated=True, partial_gradient=partial_gradient)
-
-    def _shard(self, shape: Sequence[int], part: Part) -> Shard:
-        return Shard(new_parameter(shape, self._backbone.dtype, self._backbone.device), (part,))
+    def _shard(self, factor: Factor, base: Shard) -> Shard:
+        parameter = new_parameter(factor.shape, self._backbone.dtype, self._backbone.device)
+        return Shard(parameter, (factor.part,), factor.replicated, factor.partial_gradient, of_experts=base.of_experts)
 
     def _rows(self, parts: Sequence[Part], height: int) -> Tensor | None:
         rows = [row for part in parts for row in part.local_rows]
@@ -104,7 +87,8 @@ class LoraAdapter:
             values = base.parameter.detach()
             values = values.full_tensor() if isinstance(values, DTensor) else values
             rows = self._rows([part], values.shape[0])
-            parameter = torch.nn.Parameter(values.clone() if rows is None else values[rows])
+            values = values.clone() if rows is None else values[rows]
+            parameter = torch.nn.Parameter(values) if base.trainable else values
             own_part = replace(part, name=PEFT_PREFIX + part.name, runs=part.compact_runs())
             self.shards.append(replace(base, parameter=parameter, parts=(own_part,)))
             self.weights.replacements.setdefault((site.module, leaf), []).append(Replacement(parameter, rows))

@@ -1,12 +1,15 @@
-"""The layouts in which Megatron holds Hugging Face's modules. Each serves both directions."""
+"""The layouts in which Megatron holds Hugging Face's tensors. Each serves both directions, and cuts LoRA too."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, Self
 
 from twinkle_mcore.bridge.tiles import Part, Run
-from twinkle_mcore.layers.stack import StackConfig
+from twinkle_mcore.layers.options import LayerOptions, StackConfig
+
+type Condition = Callable[[LayerOptions, int], bool]
 
 
 class Kind(Enum):
@@ -15,27 +18,47 @@ class Kind(Enum):
     LINEAR = auto()
     HEAD = auto()
     EMBEDDING = auto()
-    NORM = auto()
+    EXPERTS = auto()
+    OTHER = auto()  # LoRA cannot adapt it
 
 
 @dataclass(frozen=True)
 class Cut:
-    """One local tensor: `weight` or `bias`, its shape, and this rank's place in the TP group."""
+    """One local tensor: its name in its module, its shape, and this rank's place among those that cut it."""
 
     leaf: str
     shape: tuple[int, ...]
-    tp_rank: int
+    tp_rank: int  # for experts, in the expert TP group
     tp_size: int
     config: StackConfig
+    experts: range = range(0)  # those that this rank holds
+
+
+class Factor(NamedTuple):
+    """What a rank holds of LoRA's A or B."""
+
+    shape: tuple[int, ...]
+    part: Part
+    replicated: bool = False
+    partial_gradient: bool = False
+
+    @classmethod
+    def whole(cls, name: str, shape: tuple[int, int], partial_gradient: bool) -> Self:
+        return cls(shape, Part.whole(name, shape), True, partial_gradient)
 
 
 class Mapping:
-    """A Megatron module and the Hugging Face modules in it. `{}` in a name stands for the layer."""
+    """A Megatron module and the Hugging Face modules in it, or one tensor of each. `{}` stands for the layer."""
 
     kind: ClassVar[Kind] = Kind.LINEAR
+    names_tensors: ClassVar[bool] = False
 
     def __init__(self, megatron: str, *hugging_face: str) -> None:
         self.megatron, self.hugging_face = megatron, hugging_face
+        self.applies: Condition = lambda options, layer: True
+
+    def tensor_name(self, name: str, leaf: str = "weight") -> str:
+        return name if self.names_tensors else f"{name}.{leaf}"
 
     def parts(self, names: Sequence[str], cut: Cut) -> list[Part]:
         """Which rows and columns of the named tensors this rank holds, and where."""
@@ -49,15 +72,54 @@ class Mapping:
         """Whether a replicated tensor sees different inputs on each TP rank."""
         return self.is_replicated(leaf) and config.sequence_parallel
 
+    def factors(self, base: Part, cut: Cut, rank: int, a: str, b: str) -> tuple[Factor, Factor]:
+        """LoRA on a weight that is cut by rows. Each rank's A sees only its own outputs."""
+        height, width = base.shape
+        own_b = Factor((len(base.local_rows), rank), Part(b, (height, rank), base.compact_runs()))
+        return Factor.whole(a, (rank, width), True), own_b
 
-class Norm(Mapping):
-    kind = Kind.NORM
+
+def when(condition: Condition, *mappings: Mapping) -> tuple[Mapping, ...]:
+    """The mappings, for those layers alone of which `condition(options, layer)` holds."""
+
+    def limited(mapping: Mapping) -> Mapping:
+        own = copy.copy(mapping)
+        own.applies = lambda options, layer: condition(options, layer) and mapping.applies(options, layer)
+        return own
+
+    return tuple(map(limited, mappings))
+
+
+def renamed(old: str, new: str, *mappings: Mapping) -> tuple[Mapping, ...]:
+    """The mappings, for Hugging Face names that begin with `new` in place of `old`."""
+    copies = tuple(map(copy.copy, mappings))
+    for own in copies:
+        own.hugging_face = tuple(new + n.removeprefix(old) if n.startswith(old) else n for n in own.hugging_face)
+    return copies
+
+
+class Replicated(Mapping):
+    """A linear layer that is whole on every TP rank, such as a router."""
 
     def parts(self, names: Sequence[str], cut: Cut) -> list[Part]:
         return [Part.whole(names[0], cut.shape)]
 
     def is_replicated(self, leaf: str) -> bool:
         return True
+
+    def factors(self, base: Part, cut: Cut, rank: int, a: str, b: str) -> tuple[Factor, Factor]:
+        (height, width), partial = base.shape, self.has_partial_gradient(cut.leaf, cut.config)
+        return Factor.whole(a, (rank, width), partial), Factor.whole(b, (height, rank), partial)
+
+
+class Norm(Replicated):
+    kind = Kind.OTHER
+
+
+class Buffer(Norm):
+    """A stored tensor that is never trained."""
+
+    names_tensors = True
 
 
 class HeadNorm(Norm):
@@ -86,6 +148,11 @@ class RowParallel(Mapping):
     def is_replicated(self, leaf: str) -> bool:
         return leaf == "bias"
 
+    def factors(self, base: Part, cut: Cut, rank: int, a: str, b: str) -> tuple[Factor, Factor]:
+        height, width = base.shape
+        own_a = Factor((rank, cut.shape[1]), Part.whole(a, (rank, width), base.first_column))
+        return own_a, Factor.whole(b, (height, rank), True)
+
 
 class ColumnParallel(Mapping):
     """Cut along the output features. With several modules, as gate and up, each rank stacks its share of each."""
@@ -105,25 +172,35 @@ class QKV(Mapping):
         parts = []
         for index, (name, height) in enumerate(zip(names, heights, strict=True)):
             runs = [Run(group * height, group * sum(heights) + sum(heights[:index]), height) for group in range(groups)]
-            parts.append(Part(name, (groups * height, *cut.shape[1:]), _own_runs(runs, cut)))
+            parts.append(Part(name, (groups * height, *cut.shape[1:]), own_runs(runs, cut)))
         return parts
 
 
-class Embedding(Mapping):
+class _Vocabulary(Mapping):
     """Cut along a vocabulary that is padded to divide between the ranks."""
-
-    kind = Kind.EMBEDDING
 
     def parts(self, names: Sequence[str], cut: Cut) -> list[Part]:
         vocab_size = cut.config.unpadded_vocab_size
-        return [Part(names[0], (vocab_size, cut.shape[1]), _own_runs([Run(0, 0, vocab_size)], cut))]
+        return [Part(names[0], (vocab_size, cut.shape[1]), own_runs([Run(0, 0, vocab_size)], cut))]
 
 
-class Head(Embedding):
+class Embedding(_Vocabulary):
+    kind = Kind.EMBEDDING
+
+    def factors(self, base: Part, cut: Cut, rank: int, a: str, b: str) -> tuple[Factor, Factor]:
+        height, width = base.shape
+        return Factor.whole(a, (rank, height), False), Factor.whole(b, (width, rank), False)
+
+
+class Head(_Vocabulary):
     kind = Kind.HEAD
 
+    def factors(self, base: Part, cut: Cut, rank: int, a: str, b: str) -> tuple[Factor, Factor]:
+        whole_a, own_b = super().factors(base, cut, rank, a, b)
+        return whole_a._replace(partial_gradient=False), own_b  # the head's op sums the gradient that reaches A
 
-def _own_runs(runs: Sequence[Run], cut: Cut) -> tuple[Run, ...]:
+
+def own_runs(runs: Sequence[Run], cut: Cut) -> tuple[Run, ...]:
     """Clip runs of the uncut Megatron tensor to this rank's rows."""
     first = cut.tp_rank * cut.shape[0]
     own = []

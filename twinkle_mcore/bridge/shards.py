@@ -13,26 +13,37 @@ from twinkle_mcore.runtime.mesh import DeviceMesh
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A parameter as TP and PP leave it."""
+    """A parameter, or a buffer, as TP, PP and EP leave it. For experts, TP means the expert TP group."""
 
-    parameter: nn.Parameter
+    parameter: Tensor
     parts: tuple[Part, ...]
-    replicated: bool = False  # whole on every TP rank
+    replicated: bool = False  # the same on every TP rank
     partial_gradient: bool = False  # replicated, and its gradient must be summed over the TP ranks
     tied_across_stages: bool = False  # held by both the first and the last pipeline stage
+    of_experts: bool = False
+
+    @property
+    def trainable(self) -> bool:
+        return isinstance(self.parameter, nn.Parameter)
+
+    def tp_rank(self, mesh: DeviceMesh) -> int:
+        return mesh.etp_rank if self.of_experts else mesh.tp_rank
 
     def is_original(self, mesh: DeviceMesh) -> bool:
         """False for the copies that other TP ranks and the last stage keep."""
-        return not (self.replicated and mesh.tp_rank > 0) and not (self.tied_across_stages and mesh.pp_rank > 0)
+        return not (self.replicated and self.tp_rank(mesh) > 0) and not (self.tied_across_stages and mesh.pp_rank > 0)
 
     def stored(self, mesh: DeviceMesh) -> "Piece":
         """What this rank stores of it: all, or its FSDP share."""
         values = self.parameter.data
         if not isinstance(values, DTensor):
-            return Piece(self, 0, values, mesh.data_rank == 0 and mesh.cp_rank == 0)
-        rows = -(-values.shape[0] // mesh.fsdp_world_size)
-        start = mesh.fsdp_rank * rows * values.shape[1:].numel()
-        return Piece(self, start, values.to_local(), mesh.dp_rank == 0 and mesh.cp_rank == 0)
+            replica = mesh.expert_data_rank if self.of_experts else mesh.data_rank + mesh.cp_rank
+            return Piece(self, 0, values, replica == 0)
+        rank, size, first = mesh.fsdp_rank, mesh.fsdp_world_size, mesh.dp_rank == 0 and mesh.cp_rank == 0
+        if self.of_experts:
+            rank, size, first = mesh.expert_data_rank, mesh.expert_data_world_size, True
+        rows = -(-values.shape[0] // size)
+        return Piece(self, rank * rows * values.shape[1:].numel(), values.to_local(), first)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,9 @@
 """Where a rank's tiles get their values: safetensors files, or a seeded generator."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -11,11 +12,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from twinkle_mcore.bridge.shards import Piece
-from twinkle_mcore.bridge.tiles import Box, Tile, whole_box
+from twinkle_mcore.bridge.tiles import Box, Shapes, Tile, whole_box
 from twinkle_mcore.runtime.files import read_json
 from twinkle_mcore.runtime.watchdog import note_progress
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+STORED_TYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "BOOL": torch.bool},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+}
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 # Pages of a mapped file count as the process's memory until it is closed.
 _MAPPED_BYTES = 16 << 20
@@ -47,14 +53,14 @@ class Generated:
 
     def fill(self, tile: Tile) -> None:
         if self._last is None or self._last[0] != tile.name:
-            self._last = tile.name, self._make(tile.name, tile.shape).view(tile.shape[0], -1)
+            self._last = tile.name, self._make(tile.name, tile.shape).view(whole_box(tile.shape).rows, -1)
         tile.values.copy_(self._last[1][tile.box.within(whole_box(tile.shape))])
 
 
 class _Stored(NamedTuple):
     path: Path
     key: str
-    box: Box
+    box: Box | None  # None for a whole tensor
 
 
 class TensorFiles:
@@ -86,9 +92,9 @@ class TensorFiles:
 
     def _index(self, path: Path, key: str, stored: Any) -> None:
         shape = tuple(stored.get_shape())
-        name, box = key, whole_box(shape or (1,))
+        name, box = key, None
         if tile := _TILE_KEY.fullmatch(key):
-            name, box = tile[1], box._replace(row=int(tile[2]), column=int(tile[3]))
+            name, box = tile[1], whole_box(shape)._replace(row=int(tile[2]), column=int(tile[3]))
         elif name in self.shapes:
             raise ValueError(f"The tensor {name} is in both {self._stored[name][0].path} and {path}.")
         self.shapes[name], self.dtypes[name] = shape, stored.get_dtype()
@@ -99,7 +105,7 @@ class TensorFiles:
         for table in (self.shapes, self.dtypes, self._stored):
             table[name] = table[stored_name]  # type: ignore[assignment]
 
-    def check(self, expected: Mapping[str, tuple[int, ...]], spare: Collection[str] = ()) -> None:
+    def check(self, expected: Shapes, spare: Collection[str] = ()) -> None:
         """Refuse files that do not hold exactly the expected tensors, apart from the `spare` ones."""
         if unknown := [name for name in self.shapes if name not in expected and name not in spare]:
             raise ValueError(f"{self.folder} has tensors that nothing in this model maps: {_some(unknown)}.")
@@ -114,11 +120,12 @@ class TensorFiles:
     def fill(self, tile: Tile) -> None:
         filled = 0
         for stored in self._stored.get(tile.name, ()):
-            if shared := stored.box.overlap(tile.box):
-                step = max(1, _MAPPED_BYTES // (4 * stored.box.columns))
+            held = stored.box or whole_box(tile.shape)
+            if shared := held.overlap(tile.box):
+                step = max(1, _MAPPED_BYTES // (4 * held.columns))
                 for row in range(shared.row, shared.row + shared.rows, step):
                     band = shared._replace(row=row, rows=min(step, shared.row + shared.rows - row))
-                    tile.values[band.within(tile.box)].copy_(self._read(stored, band))
+                    tile.values[band.within(tile.box)].copy_(self._read(stored, held, band))
                 filled += shared.rows * shared.columns
         if filled != tile.values.numel():
             raise ValueError(f"{self.folder} lacks some or all of {tile.name}.")
@@ -129,13 +136,22 @@ class TensorFiles:
         self.fill(stored)
         return torch.equal(stored.values, tile.values)
 
-    def _read(self, stored: _Stored, box: Box) -> Tensor:
+    def whole(self, name: str) -> Tensor:
+        """As it is stored. The memory is the file's, until the next call."""
+        self.close()
+        (stored,) = self._stored[name]
+        return self._file(stored.path).get_tensor(stored.key)
+
+    def _read(self, stored: _Stored, held: Box, box: Box) -> Tensor:
         if self._mapped_bytes > _MAPPED_BYTES:
             self.close()
-        rows, columns = box.within(stored.box)
-        values = self._file(stored.path).get_slice(stored.key)[rows]
+        rows, columns = box.within(held)
+        tensor = self._file(stored.path).get_slice(stored.key)
+        # The file is sliced along its first axis, whose entries need not be the rows of the matrix.
+        start, stop, entry = rows.start * held.columns, rows.stop * held.columns, math.prod(tensor.get_shape()[1:])
+        values = tensor[start // entry : -(-stop // entry)].reshape(-1).narrow(0, start % entry, stop - start)
         self._mapped_bytes += values.nbytes
-        return values.reshape(box.rows, -1)[:, columns]
+        return values.view(box.rows, -1)[:, columns]
 
     def _file(self, path: Path) -> Any:
         if self._open is None or self._open[0] != path:

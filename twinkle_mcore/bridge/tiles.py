@@ -1,15 +1,17 @@
 """The geometry that loading, saving and resharding share.
 
-Every tensor is seen as a matrix (a vector is one column). Whatever a rank holds, on any mesh, is a
-set of rectangles of Hugging Face tensors, so moving weights anywhere is copying between rectangles.
+Every tensor is seen as a matrix whose columns are its last axis (a vector is one column). Whatever a rank holds, on
+any mesh, is a set of rectangles of Hugging Face tensors, so moving weights anywhere is copying between rectangles.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
+
+type Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Run(NamedTuple):
@@ -31,7 +33,7 @@ class Part:
 
     @classmethod
     def whole(cls, name: str, shape: Sequence[int], first_column: int = 0) -> "Part":
-        return cls(name, tuple(shape), (Run(0, 0, shape[0]),), first_column)
+        return cls(name, tuple(shape), (Run(0, 0, whole_box(shape).rows),), first_column)
 
     @property
     def local_rows(self) -> list[int]:
@@ -73,12 +75,12 @@ class Tile(NamedTuple):
 
 
 def whole_box(shape: Sequence[int]) -> Box:
-    return Box(0, 0, shape[0], math.prod(shape[1:]))
+    return Box(0, 0, math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else Box(0, 0, math.prod(shape), 1)
 
 
 def tiles_of(parts: Sequence[Part], local_shape: Sequence[int], values: Tensor, start: int = 0) -> Iterator[Tile]:
     """The tiles in `values`, which holds a local tensor's elements from the flat index `start` on."""
-    width = math.prod(local_shape[1:])
+    width = whole_box(local_shape).columns
     flat = values.view(-1)
     for held in _boxes_of_range(start, start + flat.numel(), width):
         offset = held.row * width + held.column - start

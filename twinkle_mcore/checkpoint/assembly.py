@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from twinkle_mcore.bridge.tiles import Box, Tile, whole_box
-from twinkle_mcore.checkpoint.writer import Shapes
+from twinkle_mcore.bridge.tiles import Box, Shapes, Tile, whole_box
+from twinkle_mcore.checkpoint.writer import Types, type_of
 from twinkle_mcore.runtime.messages import gather_values
 from twinkle_mcore.runtime.watchdog import note_progress
 
 
-def assemble(tiles: Sequence[Tile], shapes: Shapes, dtype: torch.dtype, group: dist.ProcessGroup) -> Iterator[Tensor]:
+def assemble(tiles: Sequence[Tile], shapes: Shapes, dtypes: Types, group: dist.ProcessGroup) -> Iterator[Tensor]:
     """Yields on the first rank only, but every rank must run it to its end. A result may share the tile's memory."""
     own: dict[str, list[Tile]] = defaultdict(list)
     for tile in tiles:
@@ -26,6 +26,7 @@ def assemble(tiles: Sequence[Tile], shapes: Shapes, dtype: torch.dtype, group: d
     def tensors() -> Iterator[Tensor]:
         for name, shape in shapes.items():
             note_progress()
+            dtype = type_of(name, dtypes)
             if group.rank() == 0:
                 yield _receive(own[name], senders[name], shape, dtype, group)
             elif own[name]:

@@ -5,8 +5,8 @@ from pathlib import Path
 from peft import LoraConfig
 
 from twinkle_mcore.bridge.backbone import Backbone
-from twinkle_mcore.bridge.lora import PEFT_PREFIX, LoraAdapter
-from twinkle_mcore.bridge.lora_config import LoraPlan, lora_config_from
+from twinkle_mcore.bridge.lora import LoraAdapter
+from twinkle_mcore.bridge.lora_config import PEFT_PREFIX, LoraPlan, lora_config_from
 from twinkle_mcore.bridge.sources import TensorFiles
 from twinkle_mcore.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from twinkle_mcore.checkpoint.folder import finish_interrupted_save
@@ -38,27 +38,21 @@ def saved_lora_config(folder: Path) -> LoraConfig:
     return lora_config_from(read_json(folder / ADAPTER_CONFIG), saved=True)
 
 
-def open_model_weights(folder: Path, backbone: Backbone) -> TensorFiles:
-    files = TensorFiles.of_model(folder)
-    backbone.check(files)
-    return files
-
-
 def open_adapter_weights(folder: Path, adapter: LoraAdapter, backbone: Backbone) -> TensorFiles:
     saved = LoraPlan(saved_lora_config(folder), backbone.architecture)
     files = TensorFiles([folder / ADAPTER_WEIGHTS])
     # PEFT stores the base embedding or head beside its LoRA factors, in case the vocabulary was resized.
-    copies = {f"{PEFT_PREFIX}{module}.base_layer.weight": f"{module}.weight" for module in adapter.plan.ranks}
-    files.check(adapter.shapes, spare=copies)
-    for module, scale in adapter.plan.scales.items():
-        if saved.scales.get(module) != scale:
+    copies = {f"{PEFT_PREFIX}{name.removesuffix('.weight')}.base_layer.weight": name for name in adapter.plan.targets}
+    files.check(adapter.saved_shapes, spare=copies)
+    for name, target in adapter.plan.targets.items():
+        if (scale := saved.targets[name].scale if name in saved.targets else None) != target.scale:
             raise ValueError(
-                f"{folder} scales {module} by {saved.scales.get(module)} but this adapter by {scale}: "
+                f"{folder} scales {name} by {scale} but this adapter by {target.scale}: "
                 "lora_alpha, alpha_pattern or use_rslora differ."
             )
     stored = {base: name for name, base in copies.items() if name in files.shapes}
-    for site in backbone.sites if stored else ():
-        for tile in site.shards["weight"].stored(backbone.mesh).tiles():
+    for shard in (shard for site in backbone.sites for shard in site.shards.values()) if stored else ():
+        for tile in shard.stored(backbone.mesh).tiles():
             name = stored.get(tile.name)
             if name and (files.shapes[name] != tile.shape or not files.matches(tile, name)):
                 raise ValueError(f"{folder} holds a {tile.name} that differs from this base model's.")

@@ -19,6 +19,8 @@ class PackedBatch:
 
     samples: Sequence[Sample]
     stream_length: int  # over all CP ranks, filler included
+    segment_lengths: list[int]  # filler, if there is any, is the last segment
+    segment_labels: np.ndarray
     segment_extents: list[int]
     layout: AttentionLayout
     # One entry per token of this rank:
@@ -58,7 +60,8 @@ def pack(samples: Sequence[Sample], mesh: DeviceMesh, device: torch.device) -> P
     arrays = [input_ids[own], positions[own], segments[own], own]
     arrays += [np.searchsorted(own, rows[own_labels]), targets[own_labels], slots[own_labels]]
     layout = split.layout(lengths, mesh.cp_rank)
-    return PackedBatch(samples, len(input_ids), extents, layout, *_in_one_transfer(arrays, device))
+    labels = np.bincount(segments[rows], minlength=len(lengths))
+    return PackedBatch(samples, len(input_ids), lengths, labels, extents, layout, *_in_one_transfer(arrays, device))
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:

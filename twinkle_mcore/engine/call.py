@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.engine import scoring
 from twinkle_mcore.engine.batch import pack
+from twinkle_mcore.engine.expert_balance import AuxiliaryLoss, new_ledger, summed_over_ranks
 from twinkle_mcore.engine.loss_inputs import LossKeywords
 from twinkle_mcore.engine.planner import Plan
 from twinkle_mcore.engine.routing import Routing
@@ -63,6 +65,7 @@ class PassOptions:
     head: HeadOptions
     dropout_seed: int | None
     return_logits: bool
+    auxiliary_loss: AuxiliaryLoss | None = None
 
 
 class Call:
@@ -74,6 +77,8 @@ class Call:
         self._batches = [
             pack([running[item] for item in items], backbone.mesh, backbone.device) for items in plan.micro_batches
         ]
+        self._ledgers = [new_ledger(batch, backbone, options.auxiliary_loss) for batch in self._batches]
+        self.expert_sums: np.ndarray | None = None  # of `summed_over_ranks`, after `results`
         self._outputs: dict[int, dict[str, Tensor]] = {}
         self._sums: dict[int, Tensor] = {}
         self._graphs: list[tuple[Tensor, dict[str, Tensor]]] = []
@@ -115,11 +120,10 @@ class Call:
     def _forward(self, index: int, chunk: PackedModel) -> Any:
         note_progress()
         batch, mesh, seed = self._batches[index], self._backbone.mesh, self._options.dropout_seed
-        cos, sin = self._backbone.rotary.tables(batch.positions, batch.segments, batch.segment_extents)
         context = TokenContext(
             layout=batch.layout,
-            cos=cos,
-            sin=sin,
+            rotary=self._backbone.rotary.tables(batch.positions, batch.segments, batch.segment_extents),
+            ledger=self._ledgers[index],
             adapter=self._options.adapter,
             dropout_seed=None if seed is None else derive_seed(seed, index, mesh.data_rank, mesh.cp_rank),
         )
@@ -157,7 +161,11 @@ class Call:
         """The totals over all data ranks, and the results of the samples that this rank passed."""
         groups, mesh = self._backbone.groups, self._backbone.mesh
         keys = [(index, name) for index, outputs in self._outputs.items() for name in outputs]
-        host = scoring.to_host([*(self._outputs[index][name] for index, name in keys), *self._sums.values()])
+        tensors = [*(self._outputs[index][name] for index, name in keys), *self._sums.values()]
+        if ledgers := [ledger for ledger in self._ledgers if ledger is not None]:
+            *host, self.expert_sums = scoring.to_host([*tensors, summed_over_ranks(ledgers, self._backbone)])
+        else:
+            host = scoring.to_host(tensors)
         arrays = dict(zip(keys, host, strict=False))
         results: dict[int, SampleResult] = {}
         for index, outputs in self._outputs.items():

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -35,8 +35,10 @@ class _MegatronBuffers:
     """Megatron's DDP buckets. With its distributed optimizer's layout, each rank owns a slice of each bucket."""
 
     def __init__(self, shards: Sequence[Shard], backbone: Backbone, config: DistributedDataParallelConfig) -> None:
-        self._group, self._model_config = backbone.groups.data_cp, backbone.config
-        several = self._group.size() > 1
+        self._model_config, groups = backbone.config, backbone.groups
+        self._several = several = any(
+            (groups.expert_data if s.of_experts else groups.data_cp).size() > 1 for s in shards
+        )
         self._sharded = several and config.use_distributed_optimizer
         self._overlaps = several and config.overlap_grad_reduce
         self._reduced = False
@@ -46,30 +48,34 @@ class _MegatronBuffers:
         for shard in shards:
             # A bucket of its own, so that both ends of a pipeline cut it alike.
             vars(shard.parameter)["shared_embedding"] = shard.tied_across_stages
+            vars(shard.parameter)["allreduce"] = not shard.of_experts  # Megatron's mark for the expert-data group
         layout = None
         if self._sharded:
-            size = self._group.size()
-            layout = DistributedOptimizer.compute_full_param_layout(parameters, config.bucket_size, size, config)
+            layout = DistributedOptimizer.compute_full_param_layout(
+                parameters, config.bucket_size, groups.data_cp.size(), config, groups.expert_data.size()
+            )
         self._ddp = DistributedDataParallel(
             backbone.config, config, nn.ParameterList(parameters), False, backbone.collection, layout
         )
-        self._buckets = [bucket for buffer in self._ddp.buffers for bucket in buffer.buckets]
+        buffers = (*self._ddp.buffers, *self._ddp.expert_parallel_buffers)
+        self._buckets = {bucket: buffer.data_parallel_group for buffer in buffers for bucket in buffer.buckets}
         bucket_of = {parameter: bucket for bucket in self._buckets for parameter in bucket.params_list}
         self.weights, self.gradients = [], []
         for shard in shards:
             bucket = bucket_of[shard.parameter]
-            (first, last), (low, high) = bucket.param_to_index[shard.parameter], self._own_range(bucket.grad_data)
+            (first, last), (low, high) = bucket.param_to_index[shard.parameter], self._own_range(bucket)
             start, stop = max(first, low) - first, min(last, high) - first
             if start < stop:
-                first_replica = self._sharded or self._group.rank() == 0
+                first_replica = self._sharded or self._buckets[bucket].rank() == 0
                 self.weights.append(Piece(shard, start, _cut(shard.parameter.data, start, stop), first_replica))
                 self.gradients.append(self.weights[-1].holding(_cut(vars(shard.parameter)["main_grad"], start, stop)))
 
-    def _own_range(self, bucket: Tensor) -> tuple[int, int]:
+    def _own_range(self, bucket: Any) -> tuple[int, int]:
         if not self._sharded:
-            return 0, len(bucket)
-        size = len(bucket) // self._group.size()
-        return self._group.rank() * size, (self._group.rank() + 1) * size
+            return 0, len(bucket.grad_data)
+        group = self._buckets[bucket]
+        size = len(bucket.grad_data) // group.size()
+        return group.rank() * size, (group.rank() + 1) * size
 
     @contextlib.contextmanager
     def accumulating(self, overlap: bool) -> Iterator[None]:
@@ -89,16 +95,16 @@ class _MegatronBuffers:
 
     def _reopen(self) -> None:
         """Leave each summed element on one rank only, so that summing again counts it once."""
-        for bucket in self._buckets:
-            low, high = self._own_range(bucket.grad_data) if self._sharded or self._group.rank() == 0 else (0, 0)
+        for bucket, group in self._buckets.items():
+            low, high = self._own_range(bucket) if self._sharded or group.rank() == 0 else (0, 0)
             bucket.grad_data[:low].zero_()
             bucket.grad_data[high:].zero_()
-        for bucket_group in self._ddp.bucket_groups:
+        for bucket_group in (*self._ddp.bucket_groups, *self._ddp.expert_parallel_bucket_groups):
             bucket_group.reset()
         self._reduced = False
 
     def reduce(self) -> None:
-        if self._reduced or self._group.size() == 1:
+        if self._reduced or not self._several:
             return
         if self._overlaps:
             self._ddp.start_grad_sync()
@@ -156,8 +162,7 @@ class Gradients:
 
     def __init__(self, shards: Sequence[Shard], backbone: Backbone, config: DistributedDataParallelConfig) -> None:
         self._groups, self._mesh = backbone.groups, backbone.mesh
-        self._shards = shards = [shard for shard in shards if shard.parameter.numel()]
-        self._partial = [shard for shard in shards if shard.partial_gradient and self._mesh.tp_world_size > 1]
+        self._shards = shards = [shard for shard in shards if shard.trainable and shard.parameter.numel()]
         for shard in shards:
             shard.parameter.requires_grad_(True)
         # A pipeline stage with nothing to train needs no buffers, which is what the FSDP form gives it.
@@ -184,19 +189,23 @@ class Gradients:
         if self._finished:
             return
         self._data.reduce()
-        self._sum_partial_gradients()
+        groups, partial = self._groups, [shard for shard in self._shards if shard.partial_gradient]
+        if groups.tp.size() > 1:
+            self._sum_partial_gradients([shard for shard in partial if not shard.of_experts], groups.stage)
+        if groups.etp.size() > 1:
+            self._sum_partial_gradients([shard for shard in partial if shard.of_experts], groups.expert_stage)
         for piece in self.pieces:
             if piece.shard.tied_across_stages:
                 dist.all_reduce(piece.values, group=self._groups.first_and_last_stage)
         self._finished = True
 
-    def _sum_partial_gradients(self) -> None:
+    def _sum_partial_gradients(self, shards: Sequence[Shard], group: dist.ProcessGroup) -> None:
         """Through one small buffer for the whole stage, as TP ranks may own different slices of a parameter."""
-        if not self._partial:
+        if not shards:
             return
-        sizes = [shard.parameter.numel() for shard in self._partial]
+        sizes = [shard.parameter.numel() for shard in shards]
         buffer = torch.zeros(sum(sizes), device=self._groups.device)
-        sections = dict(zip(self._partial, buffer.split(sizes), strict=True))
+        sections = dict(zip(shards, buffer.split(sizes), strict=True))
         pairs = [
             (piece, sections[piece.shard].narrow(0, piece.start, piece.values.numel()).view_as(piece.values))
             for piece in self.pieces
@@ -204,7 +213,7 @@ class Gradients:
         ]
         sent = [(piece, section) for piece, section in pairs if piece.first_replica]
         copy_all([section for _, section in sent], [piece.values for piece, _ in sent])
-        dist.all_reduce(buffer, group=self._groups.stage)
+        dist.all_reduce(buffer, group=group)
         copy_all([piece.values for piece, _ in pairs], [section for _, section in pairs])
 
     def norm(self, order: float) -> float:
@@ -231,7 +240,7 @@ class Gradients:
 
     def _is_summed_copy(self, shard: Shard) -> bool:
         mesh = self._mesh
-        return (shard.partial_gradient and mesh.tp_rank > 0) or (shard.tied_across_stages and mesh.pp_rank > 0)
+        return (shard.partial_gradient and shard.tp_rank(mesh) > 0) or (shard.tied_across_stages and mesh.pp_rank > 0)
 
     def close(self) -> None:
         """Freeze the parameters and let go of their buffers."""

@@ -1,7 +1,6 @@
 """How many tokens a micro-batch may hold, and when activations are recomputed."""
 
 from twinkle_mcore.bridge.backbone import Backbone
-from twinkle_mcore.layers.stack import LAYER_PATTERN
 from twinkle_mcore.runtime.log import get_logger
 
 # Beyond these a larger micro-batch is no faster.
@@ -22,7 +21,7 @@ class MemoryPolicy:
         self.trained_weights = 0
         self._announced = False
         backbone.config.recompute_method = method
-        backbone.config.recompute_num_layers = layers * len(LAYER_PATTERN)
+        backbone.config.recompute_num_layers = layers * backbone.architecture.options.blocks_per_layer
 
     def token_budget(self) -> int:
         """A longer sample gets a micro-batch of its own."""

@@ -4,33 +4,51 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel as tp
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from twinkle_kernels import packed_attention, rope
 from twinkle_mcore.layers.context import TokenContext
+from twinkle_mcore.layers.linear import ColumnLinear, RowLinear, with_bias
+from twinkle_mcore.layers.norm import Norm
+from twinkle_mcore.layers.options import StackConfig
 from twinkle_mcore.layers.recompute import recompute_if_selected
 
 
 class CoreAttention(nn.Module):
     """Under context parallelism each rank's queries attend to the keys and values of all ranks."""
 
-    def __init__(self, config: TransformerConfig, layer_number: int, pg_collection: Any, **_megatron_only: Any) -> None:
+    def __init__(self, config: StackConfig, layer_number: int, pg_collection: Any, **_megatron_only: Any) -> None:
         super().__init__()
-        self.cp_group = pg_collection.cp
-        self.scale = config.softmax_scale
-        self.window = config.attention_windows[layer_number - 1]
+        options = config.options
+        self.cp_group, self.scale = pg_collection.cp, options.attention_scale
+        self.window = options.windows[options.layer_of(layer_number)] if options.windows else None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, context: TokenContext) -> Tensor:
         if self.cp_group.size() > 1:
-            both = tp.gather_from_sequence_parallel_region(torch.cat([key, value], dim=1), group=self.cp_group)
-            key, value = both.chunk(2, dim=1)
+            both = tp.gather_from_sequence_parallel_region(torch.cat([key, value], dim=2), group=self.cp_group)
+            key, value = both.split([key.shape[2], value.shape[2]], dim=2)
         return packed_attention(query, key, value, context.layout, scale=self.scale, window=self.window)
 
 
 class PackedSelfAttention(SelfAttention):
-    def forward(self, hidden: Tensor, context: TokenContext, residual: Tensor) -> Tensor:
+    def __init__(self, config: StackConfig, layer_number: int, pg_collection: Any, **megatron_only: Any) -> None:
+        options = config.options
+        head_norm = Norm if options.qk_norm else None
+        submodules = SelfAttentionSubmodules(
+            linear_qkv=with_bias(ColumnLinear, options.qkv_bias),
+            core_attention=CoreAttention,
+            linear_proj=with_bias(RowLinear, options.projection_bias),
+            q_layernorm=head_norm,
+            k_layernorm=head_norm,
+        )
+        super().__init__(
+            config, submodules, layer_number, AttnMaskType.causal, pg_collection=pg_collection, **megatron_only
+        )
+        self.rotary_kind = options.rotary_kinds[options.layer_of(layer_number)] if options.rotary_kinds else None
+
+    def forward(self, hidden: Tensor, context: TokenContext, residual: Tensor | None) -> Tensor:
         mixed = self.linear_qkv(hidden, context)
         attended = recompute_if_selected(self.config, "core_attn", self._attend, mixed, context)
         return self.linear_proj(attended, context, residual)
@@ -39,7 +57,8 @@ class PackedSelfAttention(SelfAttention):
         query, key, value = self._own_heads(mixed)
         if self.q_layernorm is not None:
             query, key = self.q_layernorm.normalize(query, context), self.k_layernorm.normalize(key, context)
-        query, key = rope(query, context.cos, context.sin), rope(key, context.cos, context.sin)
+        cos, sin = context.rotary[self.rotary_kind]
+        query, key = rope(query, cos, sin), rope(key, cos, sin)
         return self.core_attention(query.flatten(1, 2), key.squeeze(2), value.squeeze(2), context).flatten(1)
 
     def _own_heads(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:

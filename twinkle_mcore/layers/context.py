@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from megatron.core.packed_seq_params import PackedSeqParams
-from torch import Tensor, nn
+from torch import nn
 
 from twinkle_kernels import AttentionLayout
 from twinkle_mcore.layers.adapter import AdapterWeights
+from twinkle_mcore.layers.rotary import RotaryTables
+from twinkle_mcore.layers.router_ledger import RouterLedger
 from twinkle_mcore.runtime.seeds import derive_seed
 
 
@@ -15,10 +17,10 @@ class TokenContext(PackedSeqParams):
     """No layer keeps state between calls, so a recomputed layer sees exactly what its first run saw."""
 
     layout: AttentionLayout
-    cos: Tensor
-    sin: Tensor
+    rotary: RotaryTables
     adapter: AdapterWeights
     dropout_seed: int | None  # None switches dropout off
+    ledger: RouterLedger | None = None
 
     def dropout(self, module: nn.Module, shard: int = 0) -> tuple[float, int]:
         """The LoRA dropout rate at a module, and the seed of its masks."""

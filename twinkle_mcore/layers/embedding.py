@@ -23,6 +23,8 @@ def embed(table: tp.VocabParallelEmbedding, input_ids: Tensor, context: TokenCon
     if site := context.adapter.lora.get(table):
         a, b, scale = site.stacked()
         hidden = hidden.addmm(F.embedding(input_ids, a.T, padding), b.T, alpha=scale)
+    if (multiplier := table.config.options.embedding_scale) != 1:
+        hidden = hidden * multiplier
     if table.config.sequence_parallel:
         hidden = tp.scatter_to_sequence_parallel_region(hidden, group=table.tp_group).clone()
     return hidden

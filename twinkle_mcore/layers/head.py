@@ -45,15 +45,20 @@ def score_labels(
         hidden = tp.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=group)
     hidden = norm.normalize(hidden if options.logits else hidden.index_select(0, rows), context)
     low_rank = _low_rank_term(hidden, head, context)
+    divisor, softcap = head.config.options.logit_divisor, head.config.options.logit_softcap
+    # The op caps first and then divides, so a cap on divided logits is scaled up for it.
+    temperature, softcap = options.temperature * divisor, softcap and softcap * divisor
     logits = None
     if options.logits:
-        logits = _whole_logits(hidden, weight, low_rank, group)[:, :vocab_size] / options.temperature
+        logits = _whole_logits(hidden, weight, low_rank, group)[:, :vocab_size]
+        logits = (torch.tanh(logits / softcap) * softcap if softcap else logits) / temperature
         hidden, low_rank = hidden[rows], low_rank and (low_rank[0][rows], low_rank[1])
     scores = linear_token_scores(
         hidden,
         weight,
         targets,
-        temperature=options.temperature,
+        temperature=temperature,
+        softcap=softcap,
         entropy=options.entropy,
         argmax=options.predictions,
         low_rank=low_rank,

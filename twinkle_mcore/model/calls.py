@@ -1,5 +1,6 @@
 """Turn the arguments of a forward call into an engine `Call`, and its results into a ModelOutput."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,10 @@ class Prepared:
         }
         if self.call.predicts:
             output["predictions"] = _column(samples, "predictions")
+        if (sums := self.call.expert_sums) is not None:
+            output["expert_load"] = torch.from_numpy(sums[:, :-1]).long()
+            if self.slot.aux_loss_coefficient:
+                output["aux_loss"] = float(sums[:, -1].sum()) / (totals.divisor or math.nan)
         return output, totals
 
 
@@ -105,7 +110,7 @@ def prepare(
     )
     dropout_seed = derive_seed(seed, slot.cur_step) if request.is_training else None
     weights = AdapterWeights() if request.disable_lora else slot.weights
-    options = PassOptions(weights, head, dropout_seed, request.return_logits)
+    options = PassOptions(weights, head, dropout_seed, request.return_logits, slot.auxiliary_loss())
     return Prepared(slot, Call(backbone, plan, samples, options), rows, keywords)
 
 

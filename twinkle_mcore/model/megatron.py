@@ -13,7 +13,6 @@ from torch import Tensor
 from twinkle_mcore.bridge.architecture import Architecture, read_config
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.shards import Piece, counted_tiles
-from twinkle_mcore.bridge.sources import TensorFiles
 from twinkle_mcore.checkpoint.assembly import assemble_all
 from twinkle_mcore.checkpoint.weights import holds_adapter, verify_checkpoint
 from twinkle_mcore.engine.loss_inputs import LossKeywords
@@ -71,6 +70,7 @@ class TwinkleModel:
         token_budget: int | None = None,
         tokenizer_id: Location | None = None,
         seed: int | None = None,
+        router_aux_loss_coef: float | None = None,
     ) -> None:
         if remote_group is not None:
             raise ValueError("remote_group has no meaning in local mode; leave it out.")
@@ -87,7 +87,6 @@ class TwinkleModel:
         self._seed = session.default_seed() if seed is None else seed
         self._tokenizer_id = tokenizer_id or model_id
         self._groups = MeshGroups(mesh, self.device)
-        self._state_options = StateOptions(ddp_config, offload_optimizer, requires_grad)
 
         def read_architecture() -> Architecture:
             architecture = Architecture.of(config or read_config(resolve_model(model_id, weights=False)))
@@ -95,6 +94,8 @@ class TwinkleModel:
             return architecture
 
         architecture = self._together("reading the config", read_architecture)
+        aux_coefficient = options.aux_loss_coefficient(router_aux_loss_coef, architecture)
+        self._state_options = StateOptions(ddp_config, offload_optimizer, requires_grad, aux_coefficient)
         folder = self._together("fetching the model", lambda: resolve_model(model_id, weights=load_weights))
         regions = tuple(recompute_modules or ["mlp"]) if recompute_granularity == "selective" else ()
         with watched():
@@ -102,7 +103,7 @@ class TwinkleModel:
             if mixed_precision == "fp8":
                 self._together("setting up fp8", lambda: use_fp8(self._backbone.chunks, self.device))
             if load_weights:
-                self._backbone.load(self._together("opening weights", lambda: TensorFiles.of_model(folder)))
+                self._backbone.load(folder)
             else:
                 self._backbone.randomize(self._seed)
         if self.device.type == "cpu":
@@ -119,7 +120,7 @@ class TwinkleModel:
     @property
     def config(self) -> Any:
         """The Hugging Face config."""
-        return self._backbone.architecture.config
+        return self._backbone.architecture.whole_config
 
     @property
     def model(self) -> list[Any]:
@@ -493,7 +494,9 @@ class TwinkleModel:
 
     def _whole_tensors(self, slot: Slot, pieces: Sequence[Piece]) -> dict[str, Tensor]:
         group = self._groups.host_world
-        return value_from(0, assemble_all(counted_tiles(pieces, self.device_mesh), slot.shapes, group), group)
+        tensors = value_from(0, assemble_all(counted_tiles(pieces, self.device_mesh), slot.shapes, group), group)
+        shapes = slot.adapter.saved_shapes if slot.adapter else slot.shapes
+        return {name: tensor.view(shapes[name]) for name, tensor in tensors.items()}
 
 
 class MegatronModel(TwinkleModel):

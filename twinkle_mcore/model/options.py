@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+from twinkle_mcore.bridge.architecture import Architecture
 from twinkle_mcore.layers.recompute import SELECTABLE
 from twinkle_mcore.runtime.checks import one_of, positive_int
 
@@ -42,6 +43,19 @@ def check_recompute(
         raise ValueError("recompute_modules needs recompute_granularity='selective'.")
     for module in modules or ():
         one_of("recompute_modules", module, SELECTABLE)
+
+
+def aux_loss_coefficient(given: float | None, architecture: Architecture) -> float:
+    """As in transformers, a config asks for its own with `output_router_logits`."""
+    config, has_experts = architecture.config, architecture.options.experts is not None
+    if given is None:
+        asks = has_experts and getattr(config, "output_router_logits", False)
+        return getattr(config, "router_aux_loss_coef", 0.0) if asks else 0.0
+    if not 0 <= given < math.inf:
+        raise ValueError(f"router_aux_loss_coef must be 0 or more, not {given!r}.")
+    if given and not has_experts:
+        raise ValueError(f"This {config.model_type} model has no experts, so router_aux_loss_coef does not apply.")
+    return given
 
 
 def check_temperature(temperature: float) -> None:

@@ -9,8 +9,10 @@ import torch
 
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.lora import LoraAdapter
-from twinkle_mcore.bridge.shards import Piece, Shard
+from twinkle_mcore.bridge.mappings import Kind
+from twinkle_mcore.bridge.shards import Piece, Shard, shapes_of
 from twinkle_mcore.bridge.sources import Source, fill_pieces
+from twinkle_mcore.engine.expert_balance import AuxiliaryLoss
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
 from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
@@ -18,6 +20,7 @@ from twinkle_mcore.engine.training import StepReport, TrainingState
 from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.loss import CrossEntropyLoss
 from twinkle_mcore.metric import LossMetric, Metric, TrainMetric
+from twinkle_mcore.model.expert_metric import ExpertMetric
 from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.runtime.messages import gather_values
@@ -28,6 +31,7 @@ class StateOptions:
     ddp_config: Any
     offload: bool
     trainable: bool
+    aux_loss_coefficient: float = 0.0
 
 
 class Slot:
@@ -35,12 +39,16 @@ class Slot:
         self.name, self.adapter, self._backbone, self._options = name, adapter, backbone, options
         self.weights = adapter.weights if adapter else AdapterWeights()
         self.shards: list[Shard] = (adapter or backbone).shards
-        self.shapes = (adapter or backbone).shapes
+        buffers = backbone.across_stages(shapes_of(shard for shard in self.shards if not shard.trainable))
+        self.shapes = {name: shape for name, shape in (adapter or backbone).shapes.items() if name not in buffers}
         self.weight_count = sum(map(math.prod, self.shapes.values()))
         self.loss: Callable[..., Any] = CrossEntropyLoss(reduction="sum")
         self.template: Any = None
         self.processor: Callable[[Any], Any] | None = None
         self.metrics: dict[bool, list[Any]] = {True: [LossMetric(), TrainMetric()], False: [LossMetric()]}
+        for metrics in self.metrics.values() if backbone.architecture.options.experts else ():
+            metrics.append(ExpertMetric())
+        self.aux_loss_coefficient = options.aux_loss_coefficient
         self.optimizer = self.default_optimizer = OptimizerRecipe.of("default", {})
         self.scheduler: SchedulerRecipe | None = None
         self.state: TrainingState | None = None
@@ -61,8 +69,13 @@ class Slot:
             self.state = None
 
     def set_optimizer(self, recipe: OptimizerRecipe) -> None:
-        if recipe.needs_whole_matrices and (self.adapter is None or self._backbone.mesh.world_size > 1):
-            raise ValueError(f"{recipe.name} needs whole, unfused matrices, so it trains only LoRA on one device.")
+        fused = self.adapter is None or any(
+            target.kind is Kind.EXPERTS for target in self.adapter.plan.targets.values()
+        )
+        if recipe.needs_whole_matrices and (fused or self._backbone.mesh.world_size > 1):
+            raise ValueError(
+                f"{recipe.name} needs whole, unfused matrices, so it trains only LoRA on one device, and no experts."
+            )
         self._try_out(recipe, self.scheduler)
         self.optimizer = recipe
         if self.state is not None:
@@ -83,6 +96,17 @@ class Slot:
         trial = optimizer.build([torch.zeros(1, 1)], [], torch.device("cpu"))
         if scheduler is not None:
             scheduler.build(trial, optimizer.min_lr)
+
+    def auxiliary_loss(self) -> AuxiliaryLoss | None:
+        if not self.aux_loss_coefficient:
+            return None
+        if not hasattr(self.loss, "sample_weights"):
+            raise ValueError(
+                f"With router_aux_loss_coef, {type(self.loss).__name__} needs a method `sample_weights(label_counts)` "
+                "that returns what each sample adds to its count: `label_counts` itself if it counts tokens."
+            )
+        scale = self.state.loss_scale.value if self.state else 1.0
+        return AuxiliaryLoss(self.aux_loss_coefficient, self.loss.sample_weights, scale)
 
     def set_accumulation(self, steps: int | None) -> None:
         if steps is not None:
@@ -111,7 +135,9 @@ class Slot:
 
     def exact_pieces(self) -> list[Piece]:
         """The weights at their highest precision."""
-        return self.stored_pieces() if self.state is None else self.state.masters
+        if self.state is None:
+            return self.stored_pieces()
+        return self.state.masters + [piece for piece in self.stored_pieces() if not piece.shard.trainable]
 
     def fill(self, source: Source, only: Sequence[Shard] | None = None) -> None:
         """Set the weights and their masters, so that the next step cannot bring old values back."""

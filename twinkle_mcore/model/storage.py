@@ -69,7 +69,7 @@ class Storage:
             if saved is not None:
                 saved.check(slot.optimizer.name, slot.scheduler.name if slot.scheduler else None)
             if slot.adapter is None:
-                return weights.open_model_weights(folder, self._backbone), saved
+                return self._backbone.open_weights(folder), saved
             return weights.open_adapter_weights(folder, slot.adapter, self._backbone), saved
 
         files, saved = together("checking a checkpoint", self._group, open_files)

@@ -10,10 +10,11 @@ from typing import cast
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 
 from twinkle_mcore.runtime import launcher, watchdog
 from twinkle_mcore.runtime.device import total_memory
-from twinkle_mcore.runtime.mesh import AXES, DeviceMesh
+from twinkle_mcore.runtime.mesh import AXES, EXPERT_AXES, DeviceMesh
 from twinkle_mcore.runtime.messages import gather_values, together_sharing
 from twinkle_mcore.runtime.session import default_timeout
 
@@ -95,7 +96,6 @@ class MeshGroups:
         def along(*axes: str) -> dist.ProcessGroup:
             return _group(self._rows(*axes), backend)
 
-        self.alone = along()
         self.tp, self.cp, self.pp = along("tp"), along("cp"), along("pp")
         self.tp_cp = along("cp", "tp")
         self.data = along("dp", "fsdp")
@@ -103,6 +103,8 @@ class MeshGroups:
         self.stage = along("dp", "fsdp", "cp", "tp")
         self.world = along(*AXES)
         self.fsdp, self.fsdp_replicas = along("fsdp"), along("dp", "cp")
+        self.ep, self.etp, self.etp_ep = along("ep"), along("etp"), along("ep", "etp")
+        self.expert_data, self.expert_stage = along("expert_data"), along("expert_data", "etp")
         ends = self._rows("pp")[:, sorted({0, mesh.pp_world_size - 1})]
         self.first_and_last_stage = _own_group(tuple(map(tuple, ends.tolist())), backend, "")
         self.host_data = _group(self._rows("dp", "fsdp"), "gloo")
@@ -113,14 +115,17 @@ class MeshGroups:
 
     def _rows(self, *axes: str) -> np.ndarray:
         """One row of ranks for each group that varies only along `axes`."""
-        inner = [AXES.index(axis) for axis in axes]
-        ranks = np.arange(self.mesh.world_size).reshape(self.mesh.shape)
-        size = int(np.prod([self.mesh.shape[index] for index in inner]))
+        names = AXES if set(axes) <= set(AXES) else EXPERT_AXES
+        shape = [getattr(self.mesh, f"{name}_world_size") for name in names]
+        inner = [names.index(axis) for axis in axes]
+        ranks = np.arange(self.mesh.world_size).reshape(shape)
+        size = int(np.prod([shape[index] for index in inner]))
         return np.moveaxis(ranks, inner, list(range(-len(inner), 0))).reshape(-1, size)
 
-    def fsdp_mesh(self) -> "dist.device_mesh.DeviceMesh":
-        from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+    def expert_fsdp_mesh(self) -> TorchMesh:
+        return TorchMesh.from_group(self.expert_data, self.device.type, mesh_dim_names=("shard",))
 
+    def fsdp_mesh(self) -> TorchMesh:
         if self.fsdp_replicas.size() == 1:
             return TorchMesh.from_group(self.fsdp, self.device.type, mesh_dim_names=("shard",))
         ranks = next(row for row in self._rows("dp", "cp", "fsdp") if launcher.rank() in row)

@@ -74,6 +74,44 @@ class _Overlay:
         return getattr(self._base, name)
 
 
+class _HostStream:
+    """On a CPU, work is done when its call returns."""
+
+    def wait_stream(self, other: object) -> None:
+        pass
+
+    def record_event(self) -> "_HostStream":
+        return self
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _moved_to_host(values: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    if not isinstance(values, torch.Tensor):
+        return values
+    return values.cpu().numpy() if as_numpy else values.cpu()
+
+
+def _adapt_dispatcher() -> None:
+    """Its host copies assume CUDA, and only NCCL gathers and scatters parts of unequal size."""
+    from megatron.core.tensor_parallel import all_to_all, gather_from_sequence_parallel_region
+    from megatron.core.transformer.moe import token_dispatcher
+
+    def gather(rows: torch.Tensor, group: Any, output_split_sizes: list[int] | None = None) -> torch.Tensor:
+        if output_split_sizes is None:
+            return gather_from_sequence_parallel_region(rows, group=group)
+        return all_to_all(group, torch.cat([rows] * group.size()), output_split_sizes, [len(rows)] * group.size())
+
+    def reduce_scatter(rows: torch.Tensor, group: Any, input_split_sizes: list[int]) -> torch.Tensor:
+        own = input_split_sizes[group.rank()]
+        return all_to_all(group, rows, [own] * group.size(), input_split_sizes).unflatten(0, (group.size(), own)).sum(0)
+
+    token_dispatcher.maybe_move_tensor_to_cpu = _moved_to_host
+    token_dispatcher.gather_from_sequence_parallel_region = gather
+    token_dispatcher.reduce_scatter_to_sequence_parallel_region = reduce_scatter
+
+
 def _on_device(factory: Callable[..., torch.Tensor], target: torch.device) -> Callable[..., torch.Tensor]:
     def create(*args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
         return factory(*args, device=target if str(device).startswith("cuda") else device, **kwargs)
@@ -90,6 +128,7 @@ def _torch_for(device: torch.device) -> Any:
         replacements |= {
             "is_current_stream_capturing": lambda: False,
             "stream": lambda stream: contextlib.nullcontext(),
+            "Stream": _HostStream,
             "random": SimpleNamespace(get_rng_state=lambda device: torch.get_rng_state()),
         }
     else:
@@ -110,6 +149,7 @@ def point_megatron_at(device: torch.device) -> None:
             vars(module)["torch"] = _torch_for(device)
     if device.type != "cuda":
         layers.linear_with_grad_accumulation_and_async_allreduce.warned = True  # about a CUDA setting
+        _adapt_dispatcher()
         set_state = torch.set_rng_state if device.type == "cpu" else torch.get_device_module(device).set_rng_state
         megatron_random._set_cuda_rng_state = lambda state, **_: set_state(state)
     # Sequence-parallel layers gather into this buffer even when they are given their own process groups.

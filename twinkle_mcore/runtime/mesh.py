@@ -9,6 +9,7 @@ from twinkle_mcore.runtime.checks import one_of, positive_int
 
 DEVICE_TYPES = ("cuda", "npu", "cpu")
 AXES = ("pp", "dp", "fsdp", "cp", "tp")  # slowest first: neighbouring ranks share a TP group
+EXPERT_AXES = ("pp", "expert_data", "ep", "etp")  # the same ranks, as the experts divide them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +126,19 @@ class DeviceMesh:
     def ep_rank(self) -> int:
         return launcher.rank() // self.etp_world_size % self.ep_world_size
 
+    @property
+    def etp_rank(self) -> int:
+        return launcher.rank() % self.etp_world_size
+
+    @property
+    def expert_data_world_size(self) -> int:
+        """How many ranks of a pipeline stage have the same part of the same experts."""
+        return self.world_size // (self.pp_world_size * self.ep_world_size * self.etp_world_size)
+
+    @property
+    def expert_data_rank(self) -> int:
+        return launcher.rank() // (self.etp_world_size * self.ep_world_size) % self.expert_data_world_size
+
     def get_slice(self, count: int) -> slice:
         """This rank's contiguous share of `count` items; lower ranks take the remainder."""
         share, extra = divmod(count, self.data_world_size)
@@ -139,7 +153,8 @@ class DeviceMesh:
             )
 
     def __str__(self) -> str:
-        sizes = {**dict(zip(AXES, self.shape, strict=True)), "vpp": self.vpp_size, "ep": self.ep_world_size}
+        sizes = {**dict(zip(AXES, self.shape, strict=True)), "vpp": self.vpp_size}
+        sizes |= {"ep": self.ep_world_size, "etp": self.etp_world_size}
         suffix = {"tp": "+sp" if self.sequence_parallel else ""}
         names = [f"{axis}{size}{suffix.get(axis, '')}" for axis, size in sizes.items() if size > 1]
         return " x ".join(names) or "one device"

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 
+from twinkle_mcore.bridge.families import FAMILIES
 from twinkle_mcore.data_format import IGNORE_INDEX
 from twinkle_mcore.runtime.mesh import DeviceMesh
 from twinkle_mcore.runtime.seeds import seeded_generator
@@ -19,12 +21,19 @@ type Row = dict[str, list[int]]
 
 
 def shrunken(config: PreTrainedConfig, head_dim: int, mesh: DeviceMesh) -> PreTrainedConfig:
-    """Keeps the heads, biases, norms and RoPE. Layers, widths and vocabulary are the least that the mesh can cut."""
+    """Keeps the heads, experts, biases, norms and RoPE. The rest is the least that the mesh can cut."""
     small = copy.deepcopy(config)
-    layers = mesh.pp_world_size * mesh.vpp_size + 1
+    layers, heads = mesh.pp_world_size * mesh.vpp_size + 1, config.num_attention_heads
     small.head_dim, small.num_hidden_layers = head_dim, layers
-    small.hidden_size = math.lcm(small.num_attention_heads, 64)
-    small.intermediate_size = 48 * mesh.tp_world_size
+    small.hidden_size = math.lcm(heads, 64)
+    if config.model_type == "gpt_neox":  # its heads' width always follows from the hidden size
+        small.head_dim, small.hidden_size = 32, 32 * heads
+    cut = math.lcm(mesh.tp_world_size, mesh.etp_world_size)
+    narrowed = {"intermediate_size": 48 * cut, "moe_intermediate_size": 16 * cut, "first_k_dense_replace": 1}
+    narrowed |= {"shared_expert_intermediate_size": 24 * cut, "q_lora_rank": 24, "kv_lora_rank": 16}
+    for name, size in narrowed.items():
+        if getattr(config, name, None):
+            setattr(small, name, size)
     small.vocab_size, small.bos_token_id, small.eos_token_id = PRIME_VOCABULARY, 1, 2
     small.pad_token_id = None if config.pad_token_id is None else 0
     if layer_types := getattr(config, "layer_types", None):
@@ -39,19 +48,30 @@ def _randomize(parameters: dict[str, torch.Tensor], seed: int, gain: float) -> N
     """Nothing is left at zero or one: a zero B or bias hides most faults."""
     for name, parameter in parameters.items():
         noise = torch.randn(parameter.shape, generator=seeded_generator(seed, name))
-        values = noise * gain / math.sqrt(parameter.shape[1]) if parameter.ndim > 1 else 0.2 * noise + ("norm" in name)
+        values = noise * gain / math.sqrt(parameter.shape[-1]) if parameter.ndim > 1 else 0.2 * noise + ("norm" in name)
         parameter.detach().copy_(values)
 
 
+def _auto_class(config: PreTrainedConfig) -> Any:
+    return getattr(transformers, FAMILIES[config.model_type].auto_class)
+
+
+def load_model(model: Path | str, dtype: torch.dtype) -> Any:
+    """With transformers' plainest experts, which take any width."""
+    auto_class = _auto_class(AutoConfig.from_pretrained(model))
+    return auto_class.from_pretrained(model, dtype=dtype, experts_implementation="eager")
+
+
 def write_random_model(config: PreTrainedConfig, folder: Path, seed: int = 0, **save_options: Any) -> Path:
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    _randomize(dict(model.named_parameters()), seed, gain=1.0)
+    model = _auto_class(config).from_config(config, dtype=torch.float32)
+    stored_buffers = {name: values for name, values in model.named_buffers() if name in model.state_dict()}
+    _randomize(dict(model.named_parameters()) | stored_buffers, seed, gain=1.0)
     model.save_pretrained(folder, **save_options)
     return folder
 
 
 def write_random_adapter(model: Path | str, config: LoraConfig, folder: Path, seed: int = 0, gain: float = 0.3) -> Path:
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), copy.deepcopy(config))
+    adapted = get_peft_model(load_model(model, torch.float32), copy.deepcopy(config))
     _randomize({name: value for name, value in adapted.named_parameters() if value.requires_grad}, seed, gain)
     adapted.save_pretrained(str(folder))
     return folder

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from twinkle_mcore.data_format import IGNORE_INDEX
-from twinkle_mcore.verify.fixtures import Row
+from twinkle_mcore.verify.fixtures import Row, load_model
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Outcome:
 
 
 def load_reference(model: Path | str, adapter: Path | str | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    loaded = load_model(model, dtype)
     if adapter is not None:
         loaded = PeftModel.from_pretrained(loaded, str(adapter), is_trainable=True)
     return loaded.eval()

@@ -47,7 +47,7 @@ def _base_output(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tenso
     return x @ weight.T if addend is None else torch.addmm(addend, x, weight.T)
 
 
-def _without_autocast[Method: Callable[..., Any]](method: Method) -> Method:
+def without_autocast[Method: Callable[..., Any]](method: Method) -> Method:
     """Autocast would change the dtype of some matmuls, and the back ends need all operands in one."""
 
     @functools.wraps(method)
@@ -61,7 +61,7 @@ def _without_autocast[Method: Callable[..., Any]](method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-@_without_autocast
+@without_autocast
 def _run_forward(
     backend: ModuleType,
     x: Tensor,
@@ -86,7 +86,7 @@ def _fake_forward(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor | No
     return x.new_empty(x.shape[0], weight.shape[0]), None if a is None else x.new_empty(x.shape[0], a.shape[0])
 
 
-@_without_autocast
+@without_autocast
 def _run_backward(
     backend: ModuleType,
     grad: Tensor,

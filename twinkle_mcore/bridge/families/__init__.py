@@ -1,7 +1,22 @@
-"""The supported model families, by `model_type`."""
+"""The supported model families, by `model_type`. Each module of this package lists its own in `FAMILIES`."""
 
-from twinkle_mcore.bridge.families.llama import LLAMA
-from twinkle_mcore.bridge.families.qwen2 import QWEN2
-from twinkle_mcore.bridge.families.qwen3 import QWEN3
+import importlib
+import pkgutil
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3)}
+from twinkle_mcore.bridge.family import Family
+
+FAMILIES: dict[str, Family] = {}
+
+
+def register_family(family: Family, *, replace: bool = False) -> None:
+    """Make models of `family.model_type` loadable. Every rank must call it before building one."""
+    if not isinstance(family, Family):
+        raise TypeError(f"register_family takes a Family, not {type(family).__name__}.")
+    if FAMILIES.get(family.model_type, family) is not family and not replace:
+        raise ValueError(f"There is already a family for model_type={family.model_type!r}. Pass replace=True.")
+    FAMILIES[family.model_type] = family
+
+
+for _module in pkgutil.iter_modules(__path__):
+    for _family in importlib.import_module(f"{__name__}.{_module.name}").FAMILIES:
+        register_family(_family)

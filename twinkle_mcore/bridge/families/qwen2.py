@@ -3,7 +3,8 @@
 from transformers import PreTrainedConfig
 
 from twinkle_mcore.bridge.families import llama
-from twinkle_mcore.bridge.family import Family, LayerOptions
+from twinkle_mcore.bridge.family import Family
+from twinkle_mcore.layers.options import LayerOptions
 from twinkle_mcore.runtime.checks import one_of
 
 
@@ -17,4 +18,4 @@ def layer_options(config: PreTrainedConfig) -> LayerOptions:
     return LayerOptions(qkv_bias=True, windows=sliding_windows(config))
 
 
-QWEN2 = Family("qwen2", layer_options, llama.MAPPINGS)
+FAMILIES = (Family("qwen2", layer_options, llama.MAPPINGS),)

@@ -1,0 +1,52 @@
+"""A call's load on each expert, and its auxiliary loss."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.engine.batch import PackedBatch, to_device
+from twinkle_mcore.layers.router_ledger import RouterLedger
+
+
+@dataclass(frozen=True)
+class AuxiliaryLoss:
+    """Each sample's is a mean over the layers, and weighs as much as that sample does in the main loss."""
+
+    coefficient: float
+    sample_weights: Callable[[np.ndarray], np.ndarray]  # from the samples' label counts
+    loss_scale: float
+
+
+def new_ledger(batch: PackedBatch, backbone: Backbone, loss: AuxiliaryLoss | None) -> RouterLedger | None:
+    if (experts := backbone.architecture.options.experts) is None:
+        return None
+    lengths = np.array(batch.segment_lengths)
+    uses = np.arange(len(lengths)) < sum(len(sample.segment_lengths) for sample in batch.samples)
+    segments = batch.segments.chunk(backbone.mesh.tp_world_size)[backbone.mesh.tp_rank]
+    weights = None
+    if loss is not None:
+        shares = uses * loss.sample_weights(batch.segment_labels) / (len(experts.layers) * lengths.astype(float) ** 2)
+        weights = to_device(shares.astype(np.float32), backbone.device)
+    scale = loss.coefficient * loss.loss_scale if loss else 0.0
+    return RouterLedger(segments, to_device(uses.astype(np.float32), backbone.device), weights, scale)
+
+
+def summed_over_ranks(ledgers: Sequence[RouterLedger], backbone: Backbone) -> Tensor:
+    """Collective. For each layer with experts, the tokens that each expert took and then the layer's loss."""
+    experts = backbone.architecture.options.experts
+    assert experts is not None
+    rows = {layer: row for row, layer in enumerate(sorted(experts.layers))}
+    sums = torch.zeros(len(rows), experts.count + 1, device=backbone.device)
+    for ledger in ledgers:
+        for layer, load in ledger.loads.items():
+            sums[rows[layer], :-1] += load
+        for layer, loss in ledger.losses.items():
+            sums[rows[layer], -1] += loss
+    if backbone.mesh.world_size > 1:
+        dist.all_reduce(sums, group=backbone.groups.world)
+    return sums
