@@ -8,6 +8,9 @@ if TYPE_CHECKING:
 IGNORE_INDEX = -100
 """The label of a position that is not trained on."""
 
+PAIR_SIDES = ("chosen", "rejected")
+"""The fields of an encoded preference row, each an `InputFeature`, in the order in which batches alternate them."""
+
 
 class FunctionSpec(TypedDict, total=False):
     name: str

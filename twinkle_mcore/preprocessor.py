@@ -96,10 +96,7 @@ class AlpacaProcessor(Preprocessor):
     """Asks `instruction`, followed by `input` on a new line if there is one, and answers with `output`."""
 
     def preprocess(self, row: Row) -> Row:
-        question = _text(row, "instruction")
-        if row.get("input") not in (None, ""):
-            question += "\n" + _text(row, "input")
-        return {"messages": make_messages(row.get("system"), question, _text(row, "output"))}
+        return {"messages": make_messages(row.get("system"), alpaca_question(row), _text(row, "output"))}
 
 
 PREPROCESSORS: dict[str, type[Preprocessor]] = {
@@ -111,6 +108,10 @@ def make_messages(system: str | None, question: str | None, answer: str | None) 
     """A chat of the turns that are given."""
     turns = {"system": system or None, "user": question, "assistant": answer}
     return [{"role": role, "content": content} for role, content in turns.items() if content is not None]
+
+
+def alpaca_question(row: Row) -> str:
+    return _text(row, "instruction") + ("" if row.get("input") in (None, "") else "\n" + _text(row, "input"))
 
 
 def _text(row: Row, column: str) -> str:

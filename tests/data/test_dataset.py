@@ -62,7 +62,7 @@ def test_a_folder_is_read_by_subset_and_split(tmp_path):
 @pytest.mark.parametrize("dataset_id", ["owner/name", "hf://owner/name"])
 def test_hub_ids_go_to_datasets(monkeypatch, dataset_id):
     hub = {("owner/name", "main", "test"): datasets.Dataset.from_list(NUMBERS)}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split: hub[name, subset, split])
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, split, streaming: hub[name, subset, split])
     assert numbers(Dataset(DatasetMeta(dataset_id, "main", "test", range(2, 9)))) == [2, 3]
     with pytest.raises(FileNotFoundError, match="'owner/name' is not a local file or folder"):
         Dataset(DatasetMeta(dataset_id))
@@ -122,9 +122,9 @@ def test_with_a_generation_prompt_the_answer_becomes_the_ground_truth(chatml):
     [
         ({"question": "q"}, "The row has 'question' but no 'answer'"),
         ({"question": "q", "answer": ["a"]}, "'answer' must be text, but is a list"),
-        ({"Q": "q"}, r"No chat found in the columns \['q'\]"),
-        ({"query": "q", "response": "a", "history": [["x", "y"]]}, "The column 'history' is not supported"),
-        ({"messages": [say("bot", "a")]}, "Message 1: the role 'bot'"),
+        ({"Q": "q"}, r"No chat found in the columns \['Q'\]"),
+        ({"query": "q", "response": "a", "history": ["x", "y"]}, "'history' must be a list of"),
+        ({"messages": [say("robot", "a")]}, "Message 1: the role 'robot'"),
     ],
 )
 def test_a_bad_row_is_reported_by_line_even_after_other_steps_and_check_drops_it(tmp_path, chatml, log, row, cause):
@@ -185,7 +185,7 @@ def test_map_and_filter():
     assert numbers(dataset) == [2, 3, 2, 3]
 
 
-@pytest.mark.parametrize(("interleave", "expected"), [(True, [0, 10, 1, 11, 2, 3]), (False, [0, 1, 2, 3, 10, 11])])
+@pytest.mark.parametrize(("interleave", "expected"), [(True, [0, 10, 1, 2, 11, 3]), (False, [0, 1, 2, 3, 10, 11])])
 def test_mixing_keeps_every_row_once(interleave, expected):
     dataset, second = of(*NUMBERS), DatasetMeta(data=NUMBERS[:2])
     dataset.add_dataset(second)

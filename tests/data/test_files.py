@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -26,6 +27,9 @@ def read(path, content, **options):
         ("a.json", "\n".join(LINES)),
         ("a.csv", "question, answer\nGröße?, 007\nWhen?\u2028, 2024-01-02"),
         ("a.json", json.dumps(ROWS, indent=2)),
+        ("a.jsonl.GZ", gzip.compress("\n".join(LINES).encode(), mtime=0)),
+        ("a.TSV", "question\tanswer\r\nGröße?\t007\r\n\r\nWhen?\u2028\t2024-01-02"),
+        ("a.csv", '"question";"answer"\nGröße?;007\nWhen?\u2028;2024-01-02'),
         ("a.csv", '\ufeffquestion,answer\r\nGröße?,007\r\n,\r\n"When?\u2028",2024-01-02\r\n'),
     ],
 )
@@ -78,7 +82,7 @@ def test_numbers_are_trained_as_written_and_arguments_stay_apart(tmp_path, chatm
         ("a.jsonl", "\n", "has no rows"),
         ("a.json", "[\n{},\n{]", "line 3: not valid JSON"),
         ("a.csv", 'a,b\n"1\n1",2\n1,2,3', "line 4: .*3 cells under a header of 2"),
-        ("a.csv", "a;b\n1;2", "separates its columns with ';'"),
+        ("a.jsonl.gz", gzip.compress(b"{}\n" * 99, mtime=0)[:-9], "damaged gzip"),
         ("a.jsonl", "[\n{}\n]", r"line 1: not valid JSON.*extension \.json"),
         ("a.csv", "a,a\n1,2", "repeats a name"),
         ("a.parquet", "not parquet", "not valid Parquet"),
@@ -106,7 +110,7 @@ def test_text_has_a_row_per_line(tmp_path):
     assert list(read(tmp_path / "a.txt", "one\r\n\r\n two")) == [{"text": "one"}, {"text": " two"}]
 
 
-@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "parquet"])
+@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "tsv", "parquet"])
 def test_save_as_round_trips(tmp_path, extension):
     path = tmp_path / "new" / f"rows.{extension}"
     Dataset(DatasetMeta(data=ROWS)).save_as(path)

@@ -1,10 +1,12 @@
 import copy
 import pickle
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AddedToken, AutoTokenizer
+from transformers.utils import chat_template_utils
 
 from tests.data.helpers import CHATML, call, chat, labelled, say, write_tokenizer
 from twinkle_mcore.template import TEMPLATES, Template
@@ -49,19 +51,15 @@ def test_any_order_of_roles(chatml, roles):
     assert labelled(chatml, chatml.encode({"messages": messages})) == expected
 
 
-def test_a_chat_is_rendered_twice_however_long_and_a_batch_is_tokenized_once(chatml, monkeypatch):
-    calls = []
-    for method in ("apply_chat_template", "__call__"):
-        original = getattr(type(chatml.tokenizer), method)
-
-        def counted(*args, original=original, method=method, **options):
-            calls.append(method)
-            return original(*args, **options)
-
-        monkeypatch.setattr(type(chatml.tokenizer), method, counted)
-    features = chatml.batch_encode([chat(*"qa" * 100), chat("q", "a")])
-    assert [len(labelled(chatml, feature)) for feature in features] == [100, 1]
-    assert calls == ["apply_chat_template"] * 4 + ["__call__"]
+def test_a_plain_chat_is_rendered_once_and_any_other_twice_however_long(chatml, monkeypatch):
+    plain = chat(*"qa" * 100)
+    named = {"messages": [{**message, "name": "n"} for message in plain["messages"]]}
+    chatml.encode(plain)
+    render = Mock(wraps=chat_template_utils.render_jinja_template)
+    monkeypatch.setattr(chat_template_utils, "render_jinja_template", render)
+    features = chatml.batch_encode([plain, named])
+    assert [len(labelled(chatml, feature)) for feature in features] == [100, 100]
+    assert render.call_count == 3
 
 
 def test_other_spellings_give_the_same_tokens_and_are_left_unchanged(chatml):
@@ -89,7 +87,7 @@ def test_other_spellings_give_the_same_tokens_and_are_left_unchanged(chatml):
         (chat("q", "\ud83d"), "surrogate"),
         ({**chat("q", "a"), "images": ["cat.png"]}, "images, but only text"),
         (chat([{"type": "audio", "audio": "x.wav"}], "a"), "type 'audio', but only text"),
-        ({"messages": [say("assistant", "a", loss=False)]}, "'loss' is not supported"),
+        ({"messages": [say("assistant", "a", loss=0.5)]}, "'loss' must be true, false, 1 or 0"),
         (
             {"messages": [say("assistant", "", tool_calls=[call("{oops")])]},
             "'arguments' of 'weather' .* not valid JSON",

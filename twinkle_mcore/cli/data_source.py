@@ -70,15 +70,24 @@ class DataSettings:
 
 
 def load_encoded(
-    sources: Sequence[str | DataSource], settings: DataSettings, model_id: str, *, seed: int = 42
+    sources: Sequence[str | DataSource], settings: DataSettings, model_id: str, *, seed: int = 42, pairs: bool = False
 ) -> "Dataset":
-    """Read, encode and mix the sources. A string is parsed as `SOURCE` or `SOURCE:WEIGHT`."""
+    """Read, encode and mix the sources. A string is parsed as `SOURCE` or `SOURCE:WEIGHT`.
+
+    Of a preference pair only the chosen answer is kept, unless `pairs` asks for both.
+    """
     dataset, weights = _read(sources, settings, model_id)
-    return _encoded(dataset, weights, settings, seed)
+    return _encoded(dataset, weights, settings, seed, pairs)
 
 
 def load_encoded_split(
-    sources: Sequence[str | DataSource], settings: DataSettings, model_id: str, *, held_out: float, seed: int = 42
+    sources: Sequence[str | DataSource],
+    settings: DataSettings,
+    model_id: str,
+    *,
+    held_out: float,
+    seed: int = 42,
+    pairs: bool = False,
 ) -> tuple["Dataset", "Dataset"]:
     """The training and the held-out rows. `held_out` is a share of the rows below 1, or their number.
 
@@ -86,7 +95,7 @@ def load_encoded_split(
     """
     dataset, weights = _read(sources, settings, model_id)
     evaluation = dataset.hold_out(held_out, seed=seed)
-    return _encoded(dataset, weights, settings, seed), _encoded(evaluation, None, settings, seed)
+    return _encoded(dataset, weights, settings, seed, pairs), _encoded(evaluation, None, settings, seed, pairs)
 
 
 def _read(sources: Sequence[str | DataSource], settings: DataSettings, model_id: str) -> tuple["Dataset", list[float]]:
@@ -94,7 +103,14 @@ def _read(sources: Sequence[str | DataSource], settings: DataSettings, model_id:
     parsed = [DataSource.parse(source) if isinstance(source, str) else source for source in sources]
 
     from twinkle_mcore.dataset import Dataset, DatasetMeta
+    from twinkle_mcore.dataset.row_formats import KNOWN_COLUMNS
 
+    for theirs, known in settings.renames().items():
+        if known.lower() not in KNOWN_COLUMNS:
+            raise ValueError(
+                f"--columns {theirs}={known}: your column's name comes first, and then one of "
+                f"{', '.join(sorted(KNOWN_COLUMNS))}."
+            )
     dataset = Dataset()
     for source in parsed:
         dataset.add_dataset(DatasetMeta(source.id, settings.subset, settings.split))
@@ -105,15 +121,14 @@ def _read(sources: Sequence[str | DataSource], settings: DataSettings, model_id:
         max_length=settings.max_length,
         truncation_strategy=settings.truncation,
         default_system=settings.system,
+        each_turn=settings.each_turn,
     )
-    if settings.skip_bad_rows:
-        dataset.check()
     return dataset, [source.weight for source in parsed]
 
 
-def _encoded(dataset: "Dataset", weights: list[float] | None, settings: DataSettings, seed: int) -> "Dataset":
-    if settings.each_turn:
-        raise ValueError("--each-turn is not supported yet.")
-    dataset.encode()
+def _encoded(
+    dataset: "Dataset", weights: list[float] | None, settings: DataSettings, seed: int, pairs: bool
+) -> "Dataset":
+    dataset.encode(keep_rejected=pairs, skip_bad_rows=settings.skip_bad_rows)
     dataset.mix_dataset(weights=weights, seed=seed)
     return dataset

@@ -1,11 +1,11 @@
-"""Read and write data files without guessing at types."""
+"""Read data files without guessing at types."""
 
 import csv
+import gzip
 import json
-import os
-import uuid
+import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from twinkle_mcore.dataset.table import Record
-from twinkle_mcore.preprocessor import Row, to_columns
+from twinkle_mcore.preprocessor import Row
 from twinkle_mcore.runtime.hub import first_line
 
 MAX_LINE_CHARACTERS = 64 * 2**20
@@ -52,29 +52,37 @@ _ARRAY_ADVICE = " A file that is one array needs the extension .json."
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 
 
+def format_of(path: Path) -> str:
+    """The extension in lower case, without a `.gz` after it."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def read_file(path: Path) -> Iterator[Record]:
     """Yield the file's rows. Its extension, in either case, names the format."""
-    reader = READERS.get(path.suffix.lower())
+    reader = READERS.get(format_of(path))
     if reader is None:
         raise ValueError(f"{path} is not in a format that can be read: use {', '.join(READERS)}.")
     try:
         yield from reader(path)
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror or first_line(error)}.") from None
+    except (EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is a damaged gzip file: {first_line(error)}.") from None
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
     """Yield each line's origin and text."""
-    limit = MAX_LINE_CHARACTERS
+    limit, name = MAX_LINE_CHARACTERS, str(path)
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     # Undecodable bytes pass as surrogates, so that the error can name their line.
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
-            origin = f"{path}, line {number}"
-            if len(line.removesuffix("\n")) > limit:
+            origin = f"{name}, line {number}"
+            if len(line) > limit and len(line.removesuffix("\n")) > limit:
                 raise ValueError(f"{origin}: the line is longer than {limit:,} characters.")
             if "\0" in line:
                 raise ValueError(f"{origin}: the text is not UTF-8, or holds a NUL character. Save it as plain UTF-8.")
-            if not _is_encodable(line):
+            if not line.isascii() and not _is_encodable(line):
                 raise ValueError(f"{origin}: the text is not UTF-8. Save the file with that encoding.")
             yield origin, line
 
@@ -100,7 +108,7 @@ def _read_jsonl(path: Path) -> Iterator[Record]:
             except json.JSONDecodeError as error:
                 advice = _ARRAY_ADVICE if text.startswith("[") else " Each line must be one whole object."
                 raise ValueError(f"{origin}: not valid JSON ({error.msg}: column {error.colno}).{advice}") from None
-            yield _json_record(origin, value)
+            yield _json_record(origin, value, text.count("{") + text.count("[") > MAX_NESTING)
 
 
 def _read_json(path: Path) -> Iterator[Record]:
@@ -128,10 +136,12 @@ def _parse_json(text: str, origin: str) -> Any:
         raise ValueError(f"{origin}: {error}.") from None
 
 
-def _json_record(origin: str, value: Any) -> Record:
+def _json_record(origin: str, value: Any, may_be_too_deep: bool = True) -> Record:
     if not isinstance(value, dict):
         advice = _ARRAY_ADVICE if isinstance(value, list) else ""
         raise ValueError(f"{origin}: a row must be a JSON object, not {json.dumps(value)[:30]}.{advice}")
+    if not may_be_too_deep:
+        return Record(origin, value)
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
         children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
@@ -142,13 +152,15 @@ def _json_record(origin: str, value: Any) -> Record:
 
 
 def _read_csv(path: Path) -> Iterator[Record]:
-    """Comma-separated cells under a header. Every cell stays a string."""
+    """Cells under a header, which also shows what separates them. Every cell stays a string."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     heading = _opening_line(path)
-    if "," not in heading and (separator := next((mark for mark in ";\t|" if mark in heading), None)):
-        raise ValueError(f"{path} separates its columns with {separator!r}. Save it with commas.")
-    # A space after a comma belongs to the cell, unless the header has such spaces too.
-    reader = csv.reader((line for _, line in _lines(path)), strict=True, skipinitialspace=", " in heading)
+    marks = "\t,;|" if format_of(path) == ".tsv" else ",\t;|"
+    unquoted = "".join(heading.split('"')[::2])
+    separator = next((mark for mark in marks if mark in unquoted), marks[0])
+    # A space after a separator belongs to the cell, unless the header has such spaces too.
+    lines = (line for _, line in _lines(path))
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=f"{separator} " in unquoted)
     header: list[str] = []
     origin = f"{path}, line 1"
     try:
@@ -162,10 +174,10 @@ def _read_csv(path: Path) -> Iterator[Record]:
             elif len(cells) == len(header):
                 yield Record(origin, dict(zip(header, cells, strict=True)))
             else:
-                raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
+                raise csv.Error(f"{len(cells)} cells under a header of {len(header)}; the header must come first")
             origin = f"{path}, line {reader.line_num + 1}"
     except csv.Error as error:
-        raise ValueError(f"{origin}: not valid comma-separated values ({error}).") from None
+        raise ValueError(f"{origin}: not a valid table with {separator!r} between its cells ({error}).") from None
 
 
 def _read_text(path: Path) -> Iterator[Record]:
@@ -186,53 +198,7 @@ READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
     ".ndjson": _read_jsonl,
     ".json": _read_json,
     ".csv": _read_csv,
+    ".tsv": _read_csv,
     ".parquet": _read_parquet,
     ".txt": _read_text,
 }
-
-
-def write_file(rows: Iterable[Row], path: Path, format: str) -> None:
-    """Write the rows so that the file appears whole or not at all, even if several ranks write it at once."""
-    if format not in _WRITERS:
-        raise ValueError(f"Cannot write the format {format!r}. Choose one of {', '.join(_WRITERS)}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        _WRITERS[format](rows, partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _write_jsonl(rows: Iterable[Row], path: Path) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.writelines(_to_json(row) + "\n" for row in rows)
-
-
-def _write_json(rows: Iterable[Row], path: Path) -> None:
-    path.write_text("[\n" + ",\n".join(map(_to_json, rows)) + "\n]\n", encoding="utf-8")
-
-
-def _write_csv(rows: Iterable[Row], path: Path) -> None:
-    columns = to_columns(list(rows))
-    with open(path, "w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(columns)
-        for cells in zip(*columns.values(), strict=True):
-            writer.writerow(_to_json(cell) if isinstance(cell, dict | list | tuple) else cell for cell in cells)
-
-
-def _write_parquet(rows: Iterable[Row], path: Path) -> None:
-    try:
-        pq.write_table(pa.table(to_columns(list(rows))), path)
-    except (pa.ArrowException, OverflowError) as error:
-        raise ValueError(
-            f"Parquet needs one type per column; use jsonl for these rows ({first_line(error)})."
-        ) from None
-
-
-_WRITERS = {"jsonl": _write_jsonl, "json": _write_json, "csv": _write_csv, "parquet": _write_parquet}

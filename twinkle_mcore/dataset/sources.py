@@ -3,16 +3,17 @@
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from functools import partial
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from twinkle_mcore.dataset.files import READERS, read_file
-from twinkle_mcore.dataset.table import Record, RowTable
+from twinkle_mcore.dataset.files import READERS, format_of, read_file
+from twinkle_mcore.dataset.table import Record, RowTable, Table, TypedTable
 from twinkle_mcore.preprocessor import to_rows
 from twinkle_mcore.runtime.hub import download_modelscope_dataset, first_line, locate
 from twinkle_mcore.runtime.log import get_logger
@@ -45,35 +46,74 @@ class DatasetMeta:
         return os.fspath(self.dataset_id) or "data"
 
 
-def load_table(meta: DatasetMeta) -> RowTable:
-    """Read the rows afresh. Nothing of a local file is cached, so nothing can go stale or clash between ranks."""
-    source = _open(meta)
-    wanted = None if meta.data_slice is None else _as_sequence(meta.data_slice)
-    if wanted is None:
-        table = RowTable.from_records(_numbered(source, meta.name))
+def load_table(meta: DatasetMeta) -> Table:
+    """Read the rows afresh, so that an edited file is never stale."""
+    source, wanted = _open(meta), _wanted(meta)
+    if isinstance(source, datasets.Dataset):
+        table: Table = TypedTable(source, meta.name)
     else:
-        table = _load_slice(source, wanted, meta.name)
+        table = RowTable(islice(_numbered(source, meta.name), None if wanted is None else _largest(wanted) + 1))
+    if wanted is not None:
+        present = _below(wanted, len(table))
+        _log_past_the_end(len(wanted) - len(present), meta)
+        table = table.select(present)
     if not len(table):
         raise ValueError(f"{meta.name} has no rows{'' if wanted is None else ' in data_slice'}.")
     return table
 
 
-def _as_sequence(indices: Iterable[int]) -> Sequence[int]:
-    return indices if isinstance(indices, Sequence) else list(indices)
+def open_stream(meta: DatasetMeta) -> Callable[[], Iterator[Record]]:
+    """A function that starts a pass over the rows and holds none of them."""
+    wanted = _wanted(meta)
+    if wanted and any(first >= second for first, second in pairwise(wanted[:2] if type(wanted) is range else wanted)):
+        raise ValueError("A stream cannot go back, so its data_slice must be increasing.")
+    if isinstance(meta.data, Iterator):
+        raise TypeError("A stream is read again in every epoch: pass the generator function, not its result.")
+    _open(meta, streaming=True)  # A missing source fails now, and not at the first batch.
+    return partial(_stream, meta)
 
 
-def _load_slice(source: Iterable[Any], wanted: Sequence[int], name: str) -> RowTable:
-    if min(wanted, default=0) < 0:
-        raise ValueError(f"data_slice has the negative index {min(wanted)}.")
-    if isinstance(source, datasets.Dataset):  # Random access spares reading the rows before the slice.
-        present = [index for index in wanted if index < len(source)]
-        table = RowTable.from_records(Record(f"{name}, row {index + 1}", source[index]) for index in present)
-    else:
-        head = RowTable.from_records(islice(_numbered(source, name), max(wanted, default=-1) + 1))
-        table = head.select([index for index in wanted if index < len(head)])
-    if len(table) < len(wanted):
-        get_logger().info(f"{len(wanted) - len(table)} indices of data_slice are past the end of {name}.")
-    return table
+def _stream(meta: DatasetMeta) -> Iterator[Record]:
+    records, wanted = _numbered(_open(meta, streaming=True), meta.name), _wanted(meta)
+    if wanted is None:
+        yield from records
+        return
+    position = 0
+    for found, index in enumerate(wanted):
+        if (record := next(islice(records, index - position, None), None)) is None:
+            _log_past_the_end(len(wanted) - found, meta)
+            return
+        position = index + 1
+        yield record
+
+
+def _wanted(meta: DatasetMeta) -> Sequence[int] | None:
+    if meta.data_slice is None:
+        return None
+    wanted = meta.data_slice if isinstance(meta.data_slice, range) else list(meta.data_slice)
+    if (least := min(_extremes(wanted), default=0)) < 0:
+        raise ValueError(f"data_slice has the negative index {least}.")
+    return wanted
+
+
+def _extremes(indices: Sequence[int]) -> Sequence[int]:
+    """A range may be far longer than the data, so it is never walked."""
+    return [*indices[:1], *indices[-1:]] if isinstance(indices, range) else indices
+
+
+def _largest(indices: Sequence[int]) -> int:
+    return max(_extremes(indices), default=-1)
+
+
+def _below(indices: Sequence[int], end: int) -> list[int]:
+    if isinstance(indices, range):
+        indices = indices[:end] if indices.step > 0 else indices[-end:]
+    return [index for index in indices if index < end]
+
+
+def _log_past_the_end(count: int, meta: DatasetMeta) -> None:
+    if count:
+        get_logger().info(f"{count} indices of data_slice are past the end of {meta.name}.")
 
 
 def _numbered(source: Iterable[Any], name: str) -> Iterator[Record]:
@@ -86,16 +126,16 @@ def _numbered(source: Iterable[Any], name: str) -> Iterator[Record]:
             raise TypeError(f"{name}, row {number}: a row must be a dict, not {type(item).__name__}.")
 
 
-def _open(meta: DatasetMeta) -> Iterable[Any]:
+def _open(meta: DatasetMeta, streaming: bool = False) -> Iterable[Any]:
     """Rows, or records where the source knows their lines."""
     if meta.data is not None:
         return _open_in_memory(meta.data, meta)
     source, name = locate(meta.dataset_id)
     if source == "ms":
         return _open_folder(download_modelscope_dataset(name), meta)
-    is_bare_file_name = "://" not in meta.name and Path(name).suffix.lower() in READERS
+    is_bare_file_name = "://" not in meta.name and format_of(Path(name)) in READERS
     if source == "hf" and not is_bare_file_name:
-        return _open_hugging_face(name, meta)
+        return _open_hugging_face(name, meta, streaming)
     path = Path(os.path.expanduser(meta.name))  # As the user wrote it, for the messages.
     if path.is_dir():
         return _open_folder(path, meta)
@@ -121,10 +161,10 @@ def _open_in_memory(data: Any, meta: DatasetMeta) -> Iterable[Any]:
     return rows
 
 
-def _open_hugging_face(name: str, meta: DatasetMeta) -> Iterable[Any]:
+def _open_hugging_face(name: str, meta: DatasetMeta, streaming: bool) -> Iterable[Any]:
     subset = None if meta.subset_name == "default" else meta.subset_name
     try:
-        return datasets.load_dataset(name.removeprefix("datasets/"), subset, split=meta.split)
+        return datasets.load_dataset(name.removeprefix("datasets/"), subset, split=meta.split, streaming=streaming)
     except Exception as error:  # datasets, the hub client and its HTTP library each have their own errors.
         raise FileNotFoundError(
             f"{name!r} is not a local file or folder, and Hugging Face did not supply it: {first_line(error)}"
@@ -152,7 +192,7 @@ def _open_folder(folder: Path, meta: DatasetMeta) -> Iterable[Any]:
 
 def _is_data(file: Path) -> bool:
     is_hidden = any(part.startswith((".", "__")) for part in file.parts)
-    return file.suffix.lower() in READERS and file.name.lower() not in _NOT_DATA and not is_hidden
+    return format_of(file) in READERS and file.name.lower() not in _NOT_DATA and not is_hidden
 
 
 def _words(text: str) -> set[str]:

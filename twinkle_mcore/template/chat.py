@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MEDIA_FIELDS = ("images", "videos", "audios")
+_LOSS_FIELDS = ("loss", "weight", "loss_scale")  # ms-swift's and OpenAI's names for "train on this message".
+_REASONING_ALIASES = ("thinking", "reasoning")
+_SWITCH = {True: True, False: False, "true": True, "false": False, "1": True, "0": False}
 
 
 class Chat(NamedTuple):
@@ -14,6 +17,8 @@ class Chat(NamedTuple):
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
+    variables: Mapping[str, Any] | None = None  # for the chat template
+    untrained: frozenset[int] = frozenset()  # indices of the assistant messages that get no labels
 
 
 def read_chat(trajectory: Mapping[str, Any], default_system: str | None = None) -> Chat:
@@ -36,7 +41,18 @@ def read_chat(trajectory: Mapping[str, Any], default_system: str | None = None) 
         raise ValueError("The chat has no 'messages'.")
     if default_system is not None and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": default_system})
-    return Chat(messages, [_read_function(tool, "parameters") for tool in as_dicts(trajectory.get("tools"), "'tools'")])
+    untrained = frozenset(index for index, message in enumerate(messages) if not message.pop("loss", True))
+    tools = [_read_function(tool, "parameters") for tool in as_dicts(trajectory.get("tools"), "'tools'")]
+    variables = parse_if_string(trajectory.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
+    if not isinstance(variables, dict):
+        raise ValueError("'chat_template_kwargs' must be an object.")
+    return Chat(messages, tools, {name: value for name, value in variables.items() if value is not None}, untrained)
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str:
+    """What the assistant thought, whether it has a field of its own or opens the content."""
+    inline, closed, _ = message["content"].partition("</think>")
+    return (message.get("reasoning_content") or (inline.rpartition("<think>")[2] if closed else "")).strip()
 
 
 def as_text(value: Any, what: str) -> str:
@@ -55,13 +71,13 @@ def as_dicts(value: Any, what: str) -> list[Mapping[str, Any]]:
     """A list of dicts, which tabular files often store as a JSON string."""
     if value is None or value == "":
         return []
-    value = _parse_if_string(value, what)
+    value = parse_if_string(value, what)
     if not isinstance(value, list | tuple) or not all(isinstance(item, Mapping) for item in value):
         raise ValueError(f"{what} must be a list of objects.")
     return list(value)
 
 
-def _parse_if_string(value: Any, what: str) -> Any:
+def parse_if_string(value: Any, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
@@ -76,10 +92,17 @@ def _read_message(written: Mapping[str, Any]) -> dict[str, Any]:
     role = as_text(message.get("role"), "'role'").strip().lower()
     if role not in _ROLES:
         raise ValueError(f"the role {message['role']!r} is not one of {', '.join(_ROLES)}.")
-    for field in ("loss", "weight", "function_call"):
-        if field in message:
-            raise ValueError(f"the field {field!r} is not supported.")
     message["role"] = role
+    if len(message) == 2 and type(message.get("content")) is str:
+        return message
+    switches = [_read_switch(field, message.pop(field)) for field in _LOSS_FIELDS if field in message]
+    if role == "assistant" and not all(switches):
+        message["loss"] = False
+    for field in _REASONING_ALIASES:
+        if field in message:
+            message.setdefault("reasoning_content", message.pop(field))
+    if "function_call" in message:  # OpenAI's older form of one tool call.
+        message.setdefault("tool_calls", [parse_if_string(message.pop("function_call"), "'function_call'")])
     if calls := as_dicts(message.pop("tool_calls", None), "'tool_calls'"):
         if role != "assistant":
             raise ValueError(f"only the assistant can have 'tool_calls', not the {role}.")
@@ -89,6 +112,13 @@ def _read_message(written: Mapping[str, Any]) -> dict[str, Any]:
     may_be_silent = bool(calls) or "reasoning_content" in message
     message["content"] = read_content(message.get("content", "" if may_be_silent else None), role)
     return message
+
+
+def _read_switch(field: str, value: Any) -> bool:
+    key = value.strip().lower() if isinstance(value, str) else value
+    if not isinstance(key, str | int | float) or key not in _SWITCH:
+        raise ValueError(f"{field!r} must be true, false, 1 or 0, not {value!r}.")
+    return _SWITCH[key]
 
 
 def read_content(content: Any, role: str) -> str:
@@ -115,7 +145,7 @@ def _read_function(written: Mapping[str, Any], payload: str) -> dict[str, Any]:
     function = {key: value for key, value in function.items() if value is not None}
     if payload == "arguments" or payload in function:
         what = f"{payload!r} of {function['name']!r}"
-        function[payload] = _parse_if_string(function.get(payload) or {}, what)
+        function[payload] = parse_if_string(function.get(payload) or {}, what)
         if not isinstance(function[payload], dict):
             raise ValueError(f"{what} must be a JSON object.")
     wrapper = {key: value for key, value in written.items() if value is not None}

@@ -30,7 +30,7 @@ class Renderer:
 
     def __init__(self, tokenizer: Any, enable_thinking: bool) -> None:
         self._tokenizer = tokenizer
-        self._enable_thinking = enable_thinking
+        self._variables = {**tokenizer.special_tokens_map, "enable_thinking": enable_thinking}
         self._content_as_parts = False
         self._arguments_as_string = False
         self._empty_content: str | None = ""
@@ -43,16 +43,20 @@ class Renderer:
         self.writes_tool_calls = self._choose_call_form()
 
     def render(self, chat: Chat, add_generation_prompt: bool = False) -> str:
+        # This is what `apply_chat_template` runs, less its gathering of the special tokens for every chat.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         try:
-            return self._tokenizer.apply_chat_template(
-                [self._adapt(message) for message in chat.messages],
+            (text,), _ = render_jinja_template(
+                conversations=[[self._adapt(message) for message in chat.messages]],
                 tools=chat.tools or None,
+                chat_template=self._tokenizer.get_chat_template(None, chat.tools or None),
                 add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-                enable_thinking=self._enable_thinking,
+                **{**self._variables, **(chat.variables or {})},
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"The chat template refuses this chat: {first_line(error)}") from None
+        return text
 
     def probe(self, *messages: dict[str, Any], add_generation_prompt: bool = False) -> str:
         """Render a made-up chat; the text is empty if the template refuses it."""
@@ -79,6 +83,8 @@ class Renderer:
 
     def _adapt(self, message: dict[str, Any]) -> dict[str, Any]:
         message = dict(message)
+        if "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]
         if "tool_calls" in message:
             message["content"] = message["content"] or self._empty_content
             if self._arguments_as_string:
