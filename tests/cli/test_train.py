@@ -10,24 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.cli.helpers import refusal, run
 from tests.support.commands import SAMPLE, logged, start, succeed, train_flags
 from tests.support.models import REAL_MODEL, assert_same_tensors, chat_model_folder
-from twinkle_mcore.cli import main
 from twinkle_mcore.template import Template
 from twinkle_mcore.verify import oracle
-
-
-def run(*arguments):
-    main(list(map(str, arguments)))
-
-
-def refusal(capsys, *arguments):
-    capsys.readouterr()
-    with pytest.raises(SystemExit) as stopped:
-        run(*arguments)
-    (line,) = capsys.readouterr().err.splitlines()
-    assert stopped.value.code and line.startswith("error: ")
-    return line
 
 
 def held_out_loss(rows, *model):
@@ -61,12 +48,37 @@ def test_full_fine_tuning_on_questions_and_answers(tmp_path):
     assert held_out_loss(rows, tmp_path / "run") < 0.7 * held_out_loss(rows, chat_model_folder())
 
 
+def test_the_adapter_the_schedule_and_the_mix_follow_their_flags(tmp_path):
+    extra, output = tmp_path / "extra.jsonl", tmp_path / "run"
+    extra.write_text("\n".join(json.dumps({"problem": f"{n}?", "answer": "Yes."}) for n in range(4)))
+    data = ["--data", f"{extra}:4", "--columns", "problem=question"]  # with a quarter of the 64 samples, 32 rows
+    lora = ["--lora-rank", 2, "--lora-alpha", 3, "--lora-targets", "q_proj,v_proj", "up_proj"]
+    schedule = ["--schedule", "linear", "--warmup", 2, "--lr", 0.01, "--min-lr", 0.002]
+    run(*train_flags(output, *data, *lora, *schedule, data=f"{SAMPLE}:0.25"))
+    assert logged(output, "learning_rate") == pytest.approx([0, 0.005, 0.01, 0.006])
+    adapter = json.loads((output / "adapter_config.json").read_text())
+    assert (adapter["r"], adapter["lora_alpha"]) == (2, 3)
+    trained = {name.split(".")[-3] for name in load_file(output / "adapter_model.safetensors")}
+    assert trained == {"q_proj", "v_proj", "up_proj"}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--steps", 1, "--epochs", 1], "--steps or --epochs"),
         (["--full", "--lora-rank", 4], "--lora-rank or --full"),
+        (["--full", "--lora-targets", "q_proj"], "--lora-targets or --full"),
         (["--steps", 0], "--steps"),
+        (["--lora-rank", 0], "--lora-rank"),
+        (["--lora-alpha", 0], "--lora-alpha"),
+        (["--lora-targets", "nothing"], "nothing"),
+        (["--warmup", 2.5], "--warmup"),
+        (["--min-lr", 1], "--min-lr"),
+        (["--report-to", "mlflow"], "mlflow"),
+        (["--eval-every", 2], "--hold-out"),
+        (["--eval-split", "test"], "a file has no splits"),
+        (["--hold-out", 0], "--hold-out"),
+        (["--eval-data", "./absent.jsonl"], "absent.jsonl"),
         (["--lr", "nan"], "--lr"),
         (["--max-time", "soon"], "--max-time"),
         (["--stpes", 3], "--stpes"),

@@ -1,44 +1,107 @@
 """`twinkle-mcore train`: the checks that need neither torch nor the model, and so fail at once."""
 
 import hashlib
+import os
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from twinkle_mcore.cli.data_source import DataSource
 from twinkle_mcore.cli.job import start_job
-from twinkle_mcore.cli.run_folder import RunFolder
-from twinkle_mcore.cli.settings import TrainSettings
+from twinkle_mcore.cli.settings import flag
+from twinkle_mcore.cli.train_settings import TrainSettings
 from twinkle_mcore.runtime.hub import hub_name, locate
+from twinkle_mcore.trainer.reporters import check_reporters
+from twinkle_mcore.trainer.run_folder import RunFolder
+
+_LORA_FLAGS = {"r": "lora_rank", "target_modules": "lora_targets"}
 
 
 def run_training(settings: TrainSettings) -> None:
     started = time.monotonic()
     settings.check()
+    check_reporters("--report-to", settings.reporters())
     run, identity = RunFolder(settings.output), _identity(settings)
-    run.check_usable(resume=settings.resume, overwrite=settings.overwrite)
-    if settings.overwrite and run.holds(Path(identity["model"])):
-        raise ValueError(f"--model is inside {run.path}, which --overwrite would clear. Choose another --output.")
-    finished = run.finished_steps(identity) if settings.resume else 0
+    finished = _check_earlier_run(run, settings, identity)
     start_job(settings.model, settings.parallel, settings.seed)
 
     from twinkle_mcore.cli.train_loop import train
 
-    train(settings, run, identity, finished, started + settings.time_limit())
+    train(settings, run, identity, _repeatable(settings), finished, started + settings.time_limit())
+
+
+def _check_earlier_run(run: RunFolder, settings: TrainSettings, identity: dict[str, Any]) -> int:
+    """The length of the run that is being resumed if it ended, else 0."""
+    used = run.is_used()
+    if settings.overwrite:
+        if run.holds(Path(identity["model"])):
+            raise ValueError(f"--model is inside {run.path}, which --overwrite would clear. Choose another --output.")
+        return 0
+    record = run.read_record()
+    if used and not (settings.resume and record):
+        choices = "--resume to continue it, " * bool(record) + "--overwrite to replace it"
+        raise FileExistsError(f"{run.path} holds an earlier run. Pass {choices}, or another --output.")
+    for name, value in identity.items() if record else ():
+        if (earlier := record.get("settings", {}).get(name)) != value:
+            raise ValueError(f"The run in {run.path} has {flag(name)} {earlier}, so it cannot resume with {value}.")
+    return int(record.get("finished_steps", 0))
 
 
 def _identity(settings: TrainSettings) -> dict[str, Any]:
-    """What must not change when a run resumes. The mesh, the precision and the length may."""
-    source, data = locate(settings.data)
-    if source == "local" and not Path(data).exists():
-        raise FileNotFoundError(f"The data file {settings.data} does not exist.")
-    if source == "local" and Path(data).is_file():
-        with open(data, "rb") as file:
-            data = "with SHA-256 " + hashlib.file_digest(file, "sha256").hexdigest()[:16]
-    same = {name: getattr(settings, name) for name in ("full", "batch_size", "seed", "lora_dropout")}
+    """What must not change when a run resumes. The mesh, the precision, the intervals and the run's length may."""
+    reading, held_out, recipe = settings.reading, settings.held_out, asdict(settings.recipe())
+    drops_or_cuts = reading.truncation != "raise" or reading.skip_bad_rows
     return {
         "model": hub_name(settings.model),
-        "data": data,
-        **same,
-        "lr": settings.learning_rate,
-        "lora_rank": settings.rank,
+        "data": _describe(settings.sources()),
+        **asdict(reading),
+        "max_length": reading.max_length if drops_or_cuts else None,
+        "eval_data": _describe([DataSource.parse(text) for text in held_out.eval_data]),
+        "eval_split": held_out.eval_split,
+        "hold_out": held_out.hold_out,
+        "batch_size": settings.batch_size,
+        "seed": settings.seed,
+        "full": settings.tuning.full,
+        **{_LORA_FLAGS.get(name, name): value for name, value in (settings.tuning.lora() or {}).items()},
+        "lr": recipe.pop("learning_rate"),
+        **recipe,
     }
+
+
+def _describe(sources: list[DataSource]) -> str | None:
+    """A file stands for its bytes, so that it may move but not change."""
+    descriptions = []
+    for source in sources:
+        kind, name = locate(source.id)
+        if kind == "local" and not Path(name).exists():
+            raise FileNotFoundError(f"The data file {source.id} does not exist.")
+        if kind == "local" and Path(name).is_file():
+            with open(name, "rb") as file:
+                name = "with SHA-256 " + hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        descriptions.append(name + _weight_suffix(source))
+    return ", ".join(descriptions) or None
+
+
+def _repeatable(settings: TrainSettings) -> dict[str, Any]:
+    """The settings as a config file that describes this run from any working folder."""
+
+    def absolute(identifier: str) -> str:
+        kind, name = locate(identifier)
+        return name if kind == "local" else identifier
+
+    values = settings.by_flag() | {"model": absolute(settings.model)}
+    values["output"] = os.path.abspath(settings.output.expanduser())
+    for name in ("data", "eval_data"):
+        values[name] = tuple(
+            absolute(source.id) + _weight_suffix(source) for source in map(DataSource.parse, values[name])
+        )
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in values.items()
+        if value is not None and value != () and name not in ("config", "resume", "overwrite")
+    }
+
+
+def _weight_suffix(source: DataSource) -> str:
+    return "" if source.weight == 1 else f":{source.weight!r}"

@@ -1,8 +1,9 @@
 from twinkle_mcore.cli.app import app
-from twinkle_mcore.cli.settings import TrainSettings
+from twinkle_mcore.cli.config_file import fill_from_config
+from twinkle_mcore.cli.train_settings import TrainSettings
 
 
-@app.command
+@app.command(config=fill_from_config)
 def train(settings: TrainSettings) -> None:
     """Fine-tune a model on chats, with LoRA or whole."""
     from twinkle_mcore.cli.training import run_training
