@@ -10,5 +10,6 @@ echo '*' >.whl/.gitignore
 "${PYTHON:-python3}" -m pip download --quiet --no-deps --only-binary=:all: --dest .whl \
     --python-version 3.12 --implementation cp \
     --platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64 \
-    'megatron-core==0.21.*' 'liger-kernel>=0.8.7' cyclopts docstring-parser rich-rst "$@"
+    'megatron-core==0.21.*' 'liger-kernel>=0.8.7' 'flash-linear-attention>=0.5.2' 'fla-core>=0.5.2' einops \
+    cyclopts docstring-parser rich-rst "$@"
 du -ch .whl/*.whl

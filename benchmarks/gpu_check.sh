@@ -15,7 +15,7 @@ stages() {
         stage "race-${race%:*}" "${race#*:}" "$PYTHON" -m benchmarks.race "${race%:*}" --json "$OUT/race-${race%:*}.json"
     done
     # shellcheck disable=SC2086 # These hold several arguments.
-    stage bench-all 520 bench all --size $sizes $bench_options --plot "$OUT/bench-all.png"
+    stage bench-all 530 bench all --size $sizes $bench_options --plot "$OUT/bench-all.png"
 }
 
 install_wheels() {
@@ -92,7 +92,7 @@ clean_up() {
 }
 
 rehearsal=false only='' running='' failed=false
-large=large sizes='large small' bench_options='' races='qwen3-0.6b:325 llama-3-8b:445'
+large=large sizes='large small' bench_options='' races='qwen3-0.6b:320 llama-3-8b:425 qwen3.5-0.8b:485'
 tests='tests/kernels tests/model'
 # Left out: the slow tests that do not touch the GPU, and those that need a download or the datasets package.
 selected_tests='not (avx or baseline or emulated or ascend or cuda_library or compiles_within'

@@ -22,13 +22,17 @@ class Shape(NamedTuple):
     tied: bool
     sample_length: int
     peer_batch: int
-    """Chosen to fit in 80 GB without recomputing."""
+    """Chosen to fit in 80 GB without recomputing, or for a CPU's shape to be the peer's fastest."""
+    delta_heads: int = 0
+    """Of 128 channels each, in the gated delta layers that are three of every four."""
 
 
 SHAPES = {
     "tiny": Shape("qwen3", SIZES["tiny"], layers=2, tied=True, sample_length=16, peer_batch=4),
     "qwen3-0.6b": Shape("qwen3", SIZES["medium"], layers=28, tied=True, sample_length=2048, peer_batch=8),
     "llama-3-8b": Shape("llama", SIZES["large"], layers=32, tied=False, sample_length=2048, peer_batch=4),
+    "qwen3.5-100m": Shape("qwen3_5_text", Size(0, 512, 1792, 4, 1, 256, 49_152), 16, True, 256, 1, delta_heads=8),
+    "qwen3.5-0.8b": Shape("qwen3_5_text", Size(0, 1024, 3584, 8, 2, 256, 248_320), 24, True, 2048, 2, delta_heads=16),
 }
 
 
@@ -37,6 +41,7 @@ def save_random_model(shape: Shape, folder: str) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     size = shape.size
+    delta = dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), shape.delta_heads)
     config: Any = AutoConfig.for_model(
         shape.model_type,
         vocab_size=size.vocabulary,
@@ -48,6 +53,7 @@ def save_random_model(shape: Shape, folder: str) -> None:
         num_hidden_layers=shape.layers,
         tie_word_embeddings=shape.tied,
         max_position_embeddings=8192,
+        **(delta if shape.delta_heads else {}),
     )
     with DEVICE:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -47,12 +47,12 @@ def test_our_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["finetune.py", str(chat_model_folder())])
     runpy.run_path(str(ROOT / "examples/finetune.py"))
-    assert_trained(tmp_path / "output/persona")
+    assert_trained(tmp_path / "output/persona", "qwen3", 28)
 
 
-def assert_trained(adapter):
-    tensors = oracle.trained_tensors(oracle.load_reference(chat_model_folder(), adapter))
-    assert len(tensors) == 28 and all(tensor.any() for tensor in tensors.values())
+def assert_trained(adapter, family="qwen3_5", count=30):
+    tensors = oracle.trained_tensors(oracle.load_reference(chat_model_folder(family), adapter))
+    assert len(tensors) == count and all(tensor.any() for tensor in tensors.values())
 
 
 def published(page, heading, last_line, folder):
@@ -66,7 +66,7 @@ def published(page, heading, last_line, folder):
     rows = [{"query": f"Who are you, number {n}?", "response": "I am {{NAME}}, by {{AUTHOR}}."} for n in range(60)]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     code = code.replace("ms://swift/self-cognition", "rows.jsonl").replace(
-        "ms://Qwen/Qwen3.5-4B", str(chat_model_folder())
+        "ms://Qwen/Qwen3.5-4B", str(chat_model_folder("qwen3_5"))
     )
     return re.sub(r"\btwinkle\b", "twinkle_mcore", code) + "\n"
 

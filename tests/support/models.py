@@ -50,12 +50,25 @@ _GEMMA = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+# With narrower heads, the norm after the delta rule magnifies fp32 rounding up to the tolerance, in the oracle too.
+_DELTA = {
+    **{"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 36, "linear_value_head_dim": 20},
+    **{"full_attention_interval": 2, "head_dim": 16},
+}
+_DELTA_MOE = _DELTA | {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": None}
+_DELTA_MOE |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 24}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 40}
+_QWEN_TOWER |= {"patch_size": 2, "num_position_embeddings": 4}
 # What each family changes in `_SIZES`; None leaves a setting out.
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 0},
     "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": {"tie_word_embeddings": True, "pad_token_id": 2},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "mlp_only_layers": [2]},
+    "qwen3_5": _DELTA | {"tie_word_embeddings": True},
+    "qwen3_5_text": _DELTA | {"attention_bias": True, "tie_word_embeddings": True, "pad_token_id": 0},
+    "qwen3_5_moe": _DELTA_MOE,
+    "qwen3_5_moe_text": _DELTA_MOE,
     "mistral": {"sliding_window": 7},
     "mixtral": {**_EXPERTS, "sliding_window": 9},
     "gpt_neox": {"hidden_size": 128, "head_dim": None, "num_key_value_heads": None, "pad_token_id": 0},
@@ -72,7 +85,11 @@ FAMILIES = {
     },
 }
 # Multimodal families, and what their configs have beside the language model's.
-_WRAPPERS = {"gemma3": {"vision_config": _TOWER, "mm_tokens_per_image": 4}}
+_WRAPPERS = {
+    "gemma3": {"vision_config": _TOWER, "mm_tokens_per_image": 4},
+    "qwen3_5": {"vision_config": _QWEN_TOWER, "tie_word_embeddings": True},
+    "qwen3_5_moe": {"vision_config": _QWEN_TOWER},
+}
 _scratch = tempfile.TemporaryDirectory()
 
 
@@ -103,7 +120,7 @@ def everywhere(model):
     """Settings for LoRA on every linear layer and expert, which PEFT's 'all-linear' alone is not for Granite."""
     if read_config(model).model_type == "granitemoe":
         return {"target_parameters": ["router.weight", "experts.gate_up_proj", "experts.down_proj"]}
-    return {"exclude_modules": r".*vision_tower.*"} if read_config(model).model_type == "gemma3" else {}
+    return {"exclude_modules": r".*(vision_tower|visual).*"} if read_config(model).model_type in _WRAPPERS else {}
 
 
 def build(model, adapter=None, **options):
@@ -141,8 +158,8 @@ def train(model, calls, **options):
 
 
 @functools.cache
-def chat_model_folder():
-    """A tiny Qwen3 with a byte-level tokenizer and a chat template."""
+def chat_model_folder(family="qwen3"):
+    """A tiny model with a byte-level tokenizer and a chat template."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -151,7 +168,7 @@ def chat_model_folder():
         "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"
     )
-    folder = model_folder("qwen3", vocab_size=257, pad_token_id=None)
+    folder = model_folder(family, vocab_size=257, pad_token_id=None)
     wrapped.save_pretrained(folder)
     return folder
 

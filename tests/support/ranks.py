@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 _MODELS = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "gpt_neox", "gemma3", "deepseek_v3")
+_MODELS += ("qwen3_5", "qwen3_5_moe")
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [

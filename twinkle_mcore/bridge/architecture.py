@@ -160,6 +160,7 @@ class Architecture:
             normalization="LayerNorm" if options.norm == "layer" else "RMSNorm",
             layernorm_epsilon=config.rms_norm_eps if options.norm_eps is None else options.norm_eps,
             qk_layernorm=options.qk_norm,
+            attention_output_gate=options.attention_gate,
             add_bias_linear=False,
             gated_linear_unit=options.gated_mlp,
             activation=_ACTIVATIONS[options.activation or config.hidden_act],

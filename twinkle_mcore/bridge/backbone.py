@@ -72,10 +72,12 @@ class Backbone:
         weights.close()
 
     def randomize(self, seed: int) -> None:
+        gains = {f"{name}.weight" for name, mapping in self.architecture.modules().items() if mapping.plain_gain}
+
         def initial(name: str, shape: tuple[int, ...]) -> Tensor:
             if len(shape) == 1:
                 starts_at_zero = name.endswith("bias") or self.architecture.options.norm == "rms_plus_one"
-                return torch.zeros(shape) if starts_at_zero else torch.ones(shape)
+                return torch.zeros(shape) if starts_at_zero and name not in gains else torch.ones(shape)
             spread = self.architecture.config.initializer_range
             return torch.empty(shape).normal_(0, spread, generator=seeded_generator(seed, name))
 

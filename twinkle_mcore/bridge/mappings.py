@@ -52,6 +52,7 @@ class Mapping:
 
     kind: ClassVar[Kind] = Kind.LINEAR
     names_tensors: ClassVar[bool] = False
+    plain_gain: ClassVar[bool] = False  # multiplies as it is, even where the family's other norms add one
 
     def __init__(self, megatron: str, *hugging_face: str) -> None:
         self.megatron, self.hugging_face = megatron, hugging_face

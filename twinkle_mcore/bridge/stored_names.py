@@ -22,6 +22,7 @@ class Stored(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class StoredNames:
     renames: tuple[tuple[str, str], ...] = ()  # a regular expression in a loaded name, and what files have there
+    other_renames: tuple[tuple[str, str], ...] = ()  # the same, for files that were saved again
     per_expert: tuple[str, str, str] | None = None  # an expert's gate, up and down, where files hold them apart
     stacked_when_published: bool = False  # and so `per_expert` only for files that were saved again
     derived: tuple[str, ...] = ("rotary_emb.inv_freq",)  # endings of stored tensors that follow from the config
@@ -30,11 +31,12 @@ class StoredNames:
 
     def forms(self, name: str, shape: tuple[int, ...]) -> list[list[Stored]]:
         """The ways in which a file may hold the tensor, the published one first."""
-        published = name
-        for pattern, replacement in self.renames:
-            published = re.sub(pattern, replacement, published)
-        forms = [[Stored(published, shape)], [Stored(name, shape)]]
-        if self.per_expert and (stacked := _STACKED.fullmatch(published)):
+        spellings = dict.fromkeys([_renamed(name, self.renames), name, _renamed(name, self.other_renames)])
+        return [form for spelling in spellings for form in self._forms_named(spelling, shape)]
+
+    def _forms_named(self, name: str, shape: tuple[int, ...]) -> list[list[Stored]]:
+        forms = [[Stored(name, shape)]]
+        if self.per_expert and (stacked := _STACKED.fullmatch(name)):
             leaves = self.per_expert[:2] if stacked[2] == "gate_up_proj" else self.per_expert[2:]
             height = shape[1] // len(leaves)
             names = [f"{stacked[1]}.{expert}.{leaf}.weight" for expert in range(shape[0]) for leaf in leaves]
@@ -45,6 +47,12 @@ class StoredNames:
     def is_carried(self, name: str, layers: int) -> bool:
         layer = re.match(r"model\.layers\.(\d+)\.", name) if self.carries_extra_layers else None
         return name.startswith(self.carried) or (layer is not None and int(layer[1]) >= layers)
+
+
+def _renamed(name: str, renames: Iterable[tuple[str, str]]) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 class StoredLayout:

@@ -20,6 +20,7 @@ from twinkle_mcore.checkpoint.assembly import assemble, assemble_all
 from twinkle_mcore.checkpoint.manifest import FileRecord
 from twinkle_mcore.checkpoint.merging import merged
 from twinkle_mcore.checkpoint.writer import write_model_files, write_tensors
+from twinkle_mcore.runtime.hub import PROCESSOR_FILES
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -84,8 +85,9 @@ def model_export(
         for own in (config, config.get_text_config()):
             own.dtype, own.tie_word_embeddings = backbone.dtype, backbone.tied and not untie
         config.save_pretrained(folder)
-        if (source / "generation_config.json").is_file():
-            shutil.copyfile(source / "generation_config.json", folder / "generation_config.json")
+        for name in ("generation_config.json", *PROCESSOR_FILES):
+            if (source / name).is_file():
+                shutil.copyfile(source / name, folder / name)
 
     def write(folder: Path, group: dist.ProcessGroup) -> Records:
         trained = assemble_all(counted_tiles(adapter_pieces, backbone.mesh), adapter.shapes, group) if adapter else {}

@@ -43,7 +43,11 @@ def open_adapter_weights(folder: Path, adapter: LoraAdapter, backbone: Backbone)
     files = TensorFiles([folder / ADAPTER_WEIGHTS])
     # PEFT stores the base embedding or head beside its LoRA factors, in case the vocabulary was resized.
     copies = {f"{PEFT_PREFIX}{name.removesuffix('.weight')}.base_layer.weight": name for name in adapter.plan.targets}
-    files.check(adapter.saved_shapes, spare=copies)
+    # AutoModelForCausalLM builds a multimodal checkpoint's language model alone, where names are shorter.
+    shorter = {name.replace(".language_model.", "."): name for name in adapter.saved_shapes.keys() - files.shapes}
+    for stored_name in shorter.keys() & files.shapes:
+        files.alias(shorter[stored_name], stored_name)
+    files.check(adapter.saved_shapes, spare={*copies, *shorter})
     for name, target in adapter.plan.targets.items():
         if (scale := saved.targets[name].scale if name in saved.targets else None) != target.scale:
             raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from twinkle_kernels import AttentionLayout, QueryRun
+from twinkle_kernels import AttentionLayout, QueryRun, SegmentTree
 from twinkle_mcore.engine.samples import Sample
 from twinkle_mcore.runtime.mesh import DeviceMesh
 
@@ -23,6 +23,7 @@ class PackedBatch:
     segment_labels: np.ndarray
     segment_extents: list[int]
     layout: AttentionLayout
+    tree: SegmentTree
     # One entry per token of this rank:
     input_ids: Tensor
     positions: Tensor
@@ -32,6 +33,8 @@ class PackedBatch:
     label_rows: Tensor
     targets: Tensor
     label_slots: Tensor  # its place in the flattened [samples, longest] grid that a loss sees
+    # One entry per token of the stream:
+    gathered_places: Tensor  # the `stream_places` of each CP rank in turn
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -59,9 +62,12 @@ def pack(samples: Sequence[Sample], mesh: DeviceMesh, device: torch.device) -> P
     own_labels = np.isin(rows, own)
     arrays = [input_ids[own], positions[own], segments[own], own]
     arrays += [np.searchsorted(own, rows[own_labels]), targets[own_labels], slots[own_labels]]
-    layout = split.layout(lengths, mesh.cp_rank)
+    arrays.append(_joined([split.places(rank) for rank in range(cp)]))
+    layout, tree = split.layout(lengths, mesh.cp_rank), SegmentTree(lengths)
     labels = np.bincount(segments[rows], minlength=len(lengths))
-    return PackedBatch(samples, len(input_ids), lengths, labels, extents, layout, *_in_one_transfer(arrays, device))
+    return PackedBatch(
+        samples, len(input_ids), lengths, labels, extents, layout, tree, *_in_one_transfer(arrays, device)
+    )
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:

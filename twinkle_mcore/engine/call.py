@@ -122,6 +122,8 @@ class Call:
         batch, mesh, seed = self._batches[index], self._backbone.mesh, self._options.dropout_seed
         context = TokenContext(
             layout=batch.layout,
+            tree=batch.tree,
+            gathered_places=batch.gathered_places,
             rotary=self._backbone.rotary.tables(batch.positions, batch.segments, batch.segment_extents),
             ledger=self._ledgers[index],
             adapter=self._options.adapter,

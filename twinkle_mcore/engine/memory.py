@@ -49,6 +49,8 @@ class MemoryPolicy:
         """Kept for the backward pass. A first pipeline stage has 1/pp of the layers, for pp micro-batches."""
         backbone, config, mesh = self._backbone, self._backbone.config, self._backbone.mesh
         query, key = config.num_attention_heads * config.kv_channels, config.num_query_groups * config.kv_channels
-        cut = 3 * query + (1 + 2 * mesh.cp_world_size) * key + 3 * config.ffn_hidden_size
+        attention = (6 if config.attention_output_gate else 3) * query + (1 + 2 * mesh.cp_world_size) * key
+        mixing = [(mixer and mixer.kept_channels()) or attention for mixer in config.options.mixers or [None]]
+        cut = sum(mixing) / len(mixing) + 3 * config.ffn_hidden_size
         per_layer = (4 * config.hidden_size + cut / mesh.tp_world_size) * backbone.dtype.itemsize
         return backbone.architecture.config.num_hidden_layers * per_layer / mesh.cp_world_size

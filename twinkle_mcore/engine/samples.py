@@ -9,7 +9,7 @@ import torch
 
 from twinkle_mcore.data_format import IGNORE_INDEX
 
-_MEDIA = ("images", "videos", "audios", "pixel_values", "inputs_embeds")
+_MEDIA = ("images", "videos", "audios", "pixel_values", "pixel_values_videos", "inputs_embeds")
 _TOKEN_FIELDS = ("input_ids", "labels", "position_ids", "attention_mask")
 
 

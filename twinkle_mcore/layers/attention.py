@@ -1,5 +1,6 @@
 """Self-attention over packed samples."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,24 +55,25 @@ class PackedSelfAttention(SelfAttention):
         return self.linear_proj(attended, context, residual)
 
     def _attend(self, mixed: Tensor, context: TokenContext) -> Tensor:
-        query, key, value = self._own_heads(mixed)
+        query, *gate, key, value = self._own_heads(mixed)
         if self.q_layernorm is not None:
             query, key = self.q_layernorm.normalize(query, context), self.k_layernorm.normalize(key, context)
         cos, sin = context.rotary[self.rotary_kind]
         query, key = rope(query, cos, sin), rope(key, cos, sin)
-        return self.core_attention(query.flatten(1, 2), key.squeeze(2), value.squeeze(2), context).flatten(1)
+        attended = self.core_attention(query.flatten(1, 2), key.squeeze(2), value.squeeze(2), context).flatten(1)
+        return attended * gate[0].sigmoid().flatten(1) if gate else attended
 
-    def _own_heads(self, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Views of [tokens, groups, heads in the group, head_dim]."""
+    def _own_heads(self, mixed: Tensor) -> Sequence[Tensor]:
+        """Queries, gates if there are any, keys and values, as views of [tokens, groups, heads in it, head_dim]."""
         groups, head_dim = self.config.num_query_groups, self.config.kv_channels
         queries = self.config.num_attention_heads // groups
+        heads = [queries, queries, 1, 1] if self.config.attention_output_gate else [queries, 1, 1]
         ranks_per_group = self.tp_group.size() // groups
         if ranks_per_group <= 1:
-            query, key, value = mixed.unflatten(1, (-1, queries + 2, head_dim)).split([queries, 1, 1], dim=2)
-            return query, key, value
+            return mixed.unflatten(1, (-1, sum(heads), head_dim)).split(heads, dim=2)
         # Megatron cuts the fused rows evenly even when several ranks share a KV head.
         group, share = divmod(self.tp_group.rank(), ranks_per_group)
         whole = tp.all_gather_last_dim_from_tensor_parallel_region(mixed, group=self.tp_group)
-        own = whole.unflatten(1, (groups, queries + 2, head_dim))[:, group : group + 1].clone()
-        query, key, value = own.split([queries, 1, 1], dim=2)
-        return query.chunk(ranks_per_group, dim=2)[share], key, value
+        own = whole.unflatten(1, (groups, sum(heads), head_dim))[:, group : group + 1].clone()
+        *shared_out, key, value = own.split(heads, dim=2)
+        return [*(part.chunk(ranks_per_group, dim=2)[share] for part in shared_out), key, value]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from megatron.core.packed_seq_params import PackedSeqParams
-from torch import nn
+from torch import Tensor, nn
 
-from twinkle_kernels import AttentionLayout
+from twinkle_kernels import AttentionLayout, SegmentTree
 from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.layers.rotary import RotaryTables
 from twinkle_mcore.layers.router_ledger import RouterLedger
@@ -17,6 +17,8 @@ class TokenContext(PackedSeqParams):
     """No layer keeps state between calls, so a recomputed layer sees exactly what its first run saw."""
 
     layout: AttentionLayout
+    tree: SegmentTree  # of the whole stream, over all CP ranks
+    gathered_places: Tensor  # in that stream, of each CP rank's tokens in turn
     rotary: RotaryTables
     adapter: AdapterWeights
     dropout_seed: int | None  # None switches dropout off

@@ -20,6 +20,10 @@ class Mixer:
         """The sizes that `tp_size` must divide, by the words that an error uses for them."""
         return {}
 
+    def kept_channels(self) -> int | None:
+        """How many values a token keeps here for the backward pass, over all TP ranks. None is as many as attention."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedChoice:
@@ -49,6 +53,7 @@ class LayerOptions:
     qkv_bias: bool = False
     projection_bias: bool = False
     qk_norm: bool = False
+    attention_gate: bool = False  # a sigmoid on each head's output, projected beside its query
     attention_scale: float | None = None
     windows: tuple[int | None, ...] = ()
     rotary_kinds: tuple[str, ...] = ()  # keys of `rope_parameters`, where it has a set for each kind of layer

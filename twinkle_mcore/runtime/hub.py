@@ -8,10 +8,13 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+# A multimodal model cannot be served without those of these that it has.
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 _DESCRIPTION_FILES = [
     "config.json",
     "adapter_config.json",
     "generation_config.json",
+    *PROCESSOR_FILES,
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",

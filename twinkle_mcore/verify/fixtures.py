@@ -49,6 +49,8 @@ def _randomize(parameters: dict[str, torch.Tensor], seed: int, gain: float) -> N
     for name, parameter in parameters.items():
         noise = torch.randn(parameter.shape, generator=seeded_generator(seed, name))
         values = noise * gain / math.sqrt(parameter.shape[-1]) if parameter.ndim > 1 else 0.2 * noise + ("norm" in name)
+        if name.endswith("A_log"):
+            values = 1.5 * noise - 3  # some gated delta heads then remember a whole sample
         parameter.detach().copy_(values)
 
 
