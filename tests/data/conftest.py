@@ -1,8 +1,10 @@
 import logging
 
+import datasets
 import pytest
 
 from tests.data.helpers import CHATML, write_tokenizer
+from twinkle_mcore.runtime import hub
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.template import Template
 
@@ -15,6 +17,25 @@ def chatml_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def chatml(chatml_folder):
     return Template(chatml_folder)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    return tmp_path / "datasets" / "twinkle_mcore"
+
+
+@pytest.fixture
+def new_process():
+    """Forget what the hubs said: before the test, after it, and when called."""
+
+    def forget():
+        for function in (hub._resolve_remote, hub._ask_hugging_face, hub.download_modelscope_dataset):
+            function.cache_clear()
+
+    forget()
+    yield forget
+    forget()
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """Byte-level tokenizers built on the spot, and shorthands for writing chats and reading labels."""
 
 import re
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
+
+from twinkle_mcore.dataset import Dataset, DatasetMeta
+from twinkle_mcore.runtime.mesh import DeviceMesh
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
@@ -44,7 +48,28 @@ def call(arguments, call_id="call00001"):
     return {"type": "function", "id": call_id, "function": {"name": "weather", "arguments": arguments}}
 
 
+def encoded(template, *rows, kind=Dataset, **options):
+    dataset = kind(DatasetMeta(data=list(rows)))
+    dataset.set_template(template)
+    dataset.encode(**options)
+    return dataset
+
+
 def labelled(template, feature):
     """The text of each run of labels."""
     runs = groupby(feature["labels"], lambda label: label != -100)
     return [template.decode(list(run)) for is_labelled, run in runs if is_labelled]
+
+
+@dataclass
+class Rank:
+    """One data rank's view of a mesh."""
+
+    data_rank: int
+    data_world_size: int
+    get_slice = DeviceMesh.get_slice
+
+
+def run(loader, epochs):
+    """Each batch up to the end of the last epoch, with the state after it."""
+    return [(batch, loader.get_state()) for _ in range(loader.epoch, epochs) for batch in loader]

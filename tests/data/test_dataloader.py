@@ -1,5 +1,4 @@
 import random
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -8,23 +7,9 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from tests.data.helpers import Rank, run
 from twinkle_mcore.dataloader import DataLoader
 from twinkle_mcore.dataset import Dataset, DatasetMeta
-from twinkle_mcore.runtime.mesh import DeviceMesh
-
-
-@dataclass
-class Rank:
-    """One data rank's view of a mesh."""
-
-    data_rank: int
-    data_world_size: int
-    get_slice = DeviceMesh.get_slice
-
-
-def run(loader, epochs):
-    """Each batch up to the end of the last epoch, with the state after it."""
-    return [(batch, loader.get_state()) for _ in range(loader.epoch, epochs) for batch in loader]
 
 
 def test_batches_are_lists_with_keys_that_repeat_row_by_row():

@@ -1,12 +1,13 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import datasets
 import pytest
 
-from tests.data.helpers import chat, labelled, say
+from tests.data.helpers import chat, encoded, labelled, say
 from twinkle_mcore.dataset import Dataset, DatasetMeta
 from twinkle_mcore.preprocessor import AlpacaProcessor, DataFilter, GSM8KProcessor, SelfCognitionProcessor
 
@@ -16,13 +17,6 @@ REPOSITORY = Path(__file__).parents[2]
 
 def of(*rows):
     return Dataset(DatasetMeta(data=list(rows)))
-
-
-def encoded(template, *rows, **options):
-    dataset = of(*rows)
-    dataset.set_template(template)
-    dataset.encode(**options)
-    return dataset
 
 
 def numbers(dataset):
@@ -194,6 +188,17 @@ def test_mixing_keeps_every_row_once(interleave, expected):
         len(dataset)
     dataset.mix_dataset(interleave)
     assert numbers(dataset) == expected
+
+
+def test_weights_repeat_or_thin_out_a_source(log):
+    dataset = of(*NUMBERS)
+    dataset.add_dataset(DatasetMeta(data={"n": list(range(10, 20))}))
+    with pytest.raises(ValueError, match="weights must be 2 numbers above 0"):
+        dataset.mix_dataset(weights=[1, 0])
+    dataset.mix_dataset(weights=[2.5, 0.3])
+    counts = Counter(numbers(dataset))
+    assert sorted(counts.pop(n) for n in range(4)) == [2, 2, 3, 3] and list(counts.values()) == [1, 1, 1]
+    assert log[0] == "With the weight 2.5, the 4 rows of data become 10."
 
 
 def test_self_cognition():

@@ -1,5 +1,6 @@
 """The chat templates of real models, read from the installed trl package."""
 
+import re
 from functools import cache
 from importlib.resources import files
 from itertools import groupby
@@ -34,6 +35,7 @@ STOPS = {
     "tinyllama": "</s>",
 }
 WITH_TOOLS = ["deepseekv3_v5", "llama3_1", "mistral_7b_v0_3", "mistral_nemo", "qwen2_5", "qwen3", "qwen3_coder"]
+MORE_WITH_TOOLS = ["gemma4", "glm4_7", "glm4moe", "gptoss", "lfm2_v2", "nemotron_3_nano", "olmo3_instruct", "qwen3_6"]
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecast", "parameters": CITY}}]
 THREE_TURNS = {
@@ -112,11 +114,14 @@ def test_labels_agree_with_the_spans_that_the_training_variant_marks(real, name,
         assert [run.strip() for run in labelled(template, feature)] == [run.strip() for run in marked]
 
 
-@pytest.mark.parametrize("name", [*WITH_TOOLS, "gemma4", "glm4moe", "gptoss"])
+@pytest.mark.parametrize("name", WITH_TOOLS + MORE_WITH_TOOLS)
 def test_tool_arguments_give_the_same_tokens_as_a_string_and_as_an_object(real, name):
     template = real(name)
     as_object, as_string = (template.encode(tool_chat(form)) for form in ({"city": "Köln"}, '{"city":"K\\u00f6ln"}'))
     assert (as_string["input_ids"], as_string["labels"]) == (as_object["input_ids"], as_object["labels"])
+    options = {"tools": TOOLS, "return_dict": False, "enable_thinking": True}
+    ids = template.tokenizer.apply_chat_template(tool_chat({"city": "Köln"})["messages"], **options)
+    assert as_object["input_ids"] == ids
     called, answered = labelled(template, as_object)
     assert "Köln" in called and "Fine." in answered
     assert "Sunny" not in called + answered
@@ -133,6 +138,42 @@ def test_tool_arguments_give_the_same_tokens_as_a_string_and_as_an_object(real, 
 def test_templates_that_keep_only_the_last_reasoning(real, name, options, expected):
     template = real(name, **options)
     assert labelled(template, template.encode(REASONING)) == expected
+
+
+REASONERS = [
+    *("deepseekv4_1_flash", "gemma4_v10", "glm4_7", "glm4moe", "gptoss", "laguna", "lfm2_2_5", "minicpm5"),
+    *("mistral_large_4", "nemotron_3_nano", "qwen3", "qwen3_5_think", "qwen3_8", "qwen3_thinking_2507"),
+]
+
+
+@pytest.mark.parametrize("name", REASONERS)
+def test_reasoning_is_trained_where_it_is_written_and_counted_where_it_is_not(real, name, log):
+    template = real(name, max_length=None)  # One that has not logged yet.
+    feature = template.encode(REASONING)
+    ids = template.tokenizer.apply_chat_template(REASONING["messages"], return_dict=False, enable_thinking=True)
+    assert feature["input_ids"] == ids
+    first, second = labelled(template, feature)
+    is_kept = "R1" in template.decode(ids)
+    assert re.findall(r"[QRA][12]", first) == ["R1"] * is_kept + ["A1"]
+    assert re.findall(r"[QRA][12]", second) == ["R2", "A2"]
+    assert ["reasoning of 1 earlier turns" in line for line in log] == [True] * (not is_kept)
+
+
+@pytest.mark.parametrize("name", [*REASONERS, "deepseek_r1_distill", "llama3_1", "mistral_nemo", "phi3"])
+def test_each_turn_follows_the_prompt_that_inference_gives(real, name):
+    template = real(name, each_turn=True)
+    features = template.batch_encode([REASONING])
+    assert len(features) == 2
+    for turn, feature in enumerate(features, 1):
+        asked = REASONING["messages"][: 2 * turn - 1]
+        options = {"add_generation_prompt": True, "return_dict": False, "enable_thinking": True}
+        prompt = template.tokenizer.apply_chat_template(asked, **options)
+        assert feature["input_ids"][: len(prompt)] == prompt
+        assert feature["completion_mask"].index(1) == len(prompt) - 1
+        (answer,) = labelled(template, feature)
+        reasons = name in REASONERS or name == "deepseek_r1_distill"
+        assert re.findall(r"[QRA][12]", answer) == [f"R{turn}"] * reasons + [f"A{turn}"]
+        assert feature["messages"] == REASONING["messages"][: 2 * turn]
 
 
 def test_what_the_generation_prompt_writes_is_not_labelled(real):

@@ -85,7 +85,7 @@ def test_other_spellings_give_the_same_tokens_and_are_left_unchanged(chatml):
         (chat("q", None), "Message 2: 'content' must be text, but is missing"),
         (chat("q", float("nan")), "but is nan"),
         (chat("q", "\ud83d"), "surrogate"),
-        ({**chat("q", "a"), "images": ["cat.png"]}, "images, but only text"),
+        ({**chat("q", "a"), "images": ["cat.png"]}, "'images', but only text"),
         (chat([{"type": "audio", "audio": "x.wav"}], "a"), "type 'audio', but only text"),
         ({"messages": [say("assistant", "a", loss=0.5)]}, "'loss' must be true, false, 1 or 0"),
         (

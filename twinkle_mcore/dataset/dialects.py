@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from twinkle_mcore.preprocessor import Row, make_messages
-from twinkle_mcore.template.chat import as_dicts, as_text, parse_if_string
+from twinkle_mcore.template.chat import as_dicts, as_text, parse_if_string, refuse_media
 
 _OPENAI_ROLES = ("system", "user", "assistant")
 _KEYS = {"from": "role", "value": "content"}
@@ -25,6 +25,7 @@ def read_messages(value: Any, what: str) -> list[Row]:
             continue
         message = {_KEYS.get(key := str(name).lower(), key): item for name, item in written.items() if item is not None}
         if "role" not in message and "assistant" in message:
+            refuse_media(message, "A turn")
             question = as_text(message.get("human", message.get("user")), "'human'")
             messages += make_messages(message.get("system"), question, as_text(message["assistant"], "'assistant'"))
             continue

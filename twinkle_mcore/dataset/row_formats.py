@@ -5,7 +5,7 @@ from typing import Any
 
 from twinkle_mcore.dataset.dialects import read_history, read_messages
 from twinkle_mcore.preprocessor import Row, alpaca_question, make_messages
-from twinkle_mcore.template.chat import as_text, read_content
+from twinkle_mcore.template.chat import as_text, read_content, refuse_media
 
 _CHATS = ("messages", "conversations", "conversation")
 _EXCHANGES = (
@@ -27,6 +27,7 @@ def to_trajectories(row: Row, withhold_answer: bool, keep_rejected: bool) -> lis
 
     A withheld last answer becomes the `ground_truth` of its `user_data`.
     """
+    refuse_media(row, "The row")  # Before anything else is said of its columns.
     known = _known_columns(row)
     row = row | {name: known[name] for name in _ASIDES if name in known}
     if is_pair(known):
@@ -86,11 +87,9 @@ def _turns(value: Any, column: str, role: str) -> list[Row]:
     """A column holds one turn's text or, as in TRL's conversational format, messages."""
     if isinstance(value, Mapping):
         value = value.get("messages", [value])
-    if (
-        isinstance(value, list)
-        and value
-        and all(isinstance(v, Mapping) and ("role" in v or "from" in v) for v in value)
-    ):
+    if isinstance(value, list) and value and all(isinstance(item, Mapping) for item in value):
+        if all("type" in item and "role" not in item for item in value):
+            return [{"role": role, "content": read_content(value, role)}]
         return read_messages(value, repr(column))
     return [{"role": role, "content": as_text(value, repr(column))}]
 

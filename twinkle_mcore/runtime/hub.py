@@ -5,6 +5,8 @@ import json
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -30,6 +32,7 @@ _SINGLE_WEIGHT_FILES = ["model.safetensors", "adapter_model.safetensors"]
 _SHARD_INDEX = "model.safetensors.index.json"
 _SUBFOLDERS = ["*/*"]
 _QUIET_SECONDS = 3
+_SECONDS_IF_CACHED, _SECONDS_OTHERWISE = 10, 60  # How long the hub may take to answer.
 
 
 class Location(NamedTuple):
@@ -37,6 +40,13 @@ class Location(NamedTuple):
 
     source: Literal["local", "hf", "ms"]
     name: str
+
+
+class _Listing(NamedTuple):
+    """The newest commit of a Hugging Face repository, and its files."""
+
+    commit: str | None
+    files: list[str]
 
 
 def locate(identifier: str | os.PathLike[str]) -> Location:
@@ -62,7 +72,10 @@ def hub_name(model_id: str | os.PathLike[str]) -> str:
 
 
 def resolve_model(model_id: str | os.PathLike[str], *, weights: bool = True) -> Path:
-    """Return a folder with the model's config and tokenizer files and, with `weights`, its safetensors."""
+    """Return a folder with the model's config and tokenizer files and, with `weights`, its safetensors.
+
+    A process gets the same folder every time, and asks the hub no more.
+    """
     source, name = locate(model_id)
     if source == "local":
         if not os.path.exists(name):
@@ -70,11 +83,14 @@ def resolve_model(model_id: str | os.PathLike[str], *, weights: bool = True) -> 
         if not os.path.isdir(name):
             raise ValueError(f"{name} is a file: give the folder that holds the model.")
         return Path(name)
-    fetch = _fetch_from_hugging_face if source == "hf" else _fetch_from_modelscope
-    with _download_lock(f"{source}/{name}"):
-        return _fetch_with_weights(fetch, name) if weights else fetch(name, _DESCRIPTION_FILES)
+    try:
+        return _resolve_remote(source, name, weights)
+    except (ValueError, OSError):
+        _ask_hugging_face.cache_clear()  # The caller may log in or connect, and try again.
+        raise
 
 
+@cache
 def download_modelscope_dataset(name: str) -> Path:
     """Return a folder with the files of a ModelScope dataset."""
     with _download_lock(f"ms/datasets/{name}"):
@@ -84,6 +100,15 @@ def download_modelscope_dataset(name: str) -> Path:
 def first_line(error: BaseException) -> str:
     """Shorten a library's error so that it fits in a one-line message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@cache
+def _resolve_remote(source: str, name: str, weights: bool) -> Path:
+    if source == "hf":
+        _ask_hugging_face(name)  # Outside the lock, or the ranks would wait for a silent hub one after another.
+    fetch = _fetch_from_hugging_face if source == "hf" else _fetch_from_modelscope
+    with _download_lock(f"{source}/{name}"):
+        return _fetch_with_weights(fetch, name) if weights else fetch(name, _DESCRIPTION_FILES)
 
 
 def _fetch_with_weights(fetch: Callable[[str, list[str]], Path], name: str) -> Path:
@@ -114,34 +139,54 @@ def _download_lock(key: str) -> AbstractContextManager[Any]:
     return FileLock(folder / f"{hashlib.sha256(key.encode()).hexdigest()}.lock")
 
 
+@cache
+def _ask_hugging_face(name: str) -> _Listing | Exception:
+    """`snapshot_download` would ask this at every call, and wait for the answer without a limit."""
+    from huggingface_hub import HfApi, constants
+
+    patience = _SECONDS_IF_CACHED if _cached_snapshot(name) else max(_SECONDS_OTHERWISE, constants.HF_HUB_ETAG_TIMEOUT)
+    try:
+        info = HfApi().model_info(name, timeout=patience)
+    except Exception as error:  # The hub client's HTTP library, and so its errors, differ between releases.
+        return error
+    return _Listing(info.sha, [file.rfilename for file in info.siblings or () if "/" not in file.rfilename])
+
+
 def _fetch_from_hugging_face(name: str, patterns: list[str]) -> Path:
     import huggingface_hub
+
+    listing, cached = _ask_hugging_face(name), _cached_snapshot(name)
+    if isinstance(listing, Exception):
+        return _cached_or_refused(name, cached, listing)
+    wanted = [file for file in listing.files if any(fnmatchcase(file, pattern) for pattern in patterns)]
+    if cached and cached.name == listing.commit and wanted and all((cached / file).exists() for file in wanted):
+        return cached
+    options = {"allow_patterns": patterns, "ignore_patterns": _SUBFOLDERS, "tqdm_class": _bar_for_slow_downloads()}
+    try:
+        return Path(huggingface_hub.snapshot_download(name, **options))
+    except (huggingface_hub.errors.LocalEntryNotFoundError, huggingface_hub.errors.HfHubHTTPError) as error:
+        # Behind a gate, an earlier copy may lack the weights, and the gate is the cause to name.
+        is_gated = isinstance(error, huggingface_hub.errors.GatedRepoError)
+        return _cached_or_refused(name, None if is_gated else cached, error)
+
+
+def _cached_or_refused(name: str, cached: Path | None, error: Exception) -> Path:
     from huggingface_hub import errors
 
-    cached = _cached_snapshot(name)
-    try:
-        folder = huggingface_hub.snapshot_download(
-            name,
-            allow_patterns=patterns,
-            ignore_patterns=_SUBFOLDERS,
-            tqdm_class=_bar_for_slow_downloads(),
-        )
-    except errors.GatedRepoError:
+    if cached is not None:
+        return cached  # It may lack optional files; the caller checks for the weights.
+    if isinstance(error, errors.GatedRepoError):
         raise ValueError(
             f"{name} is gated: accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
         ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         raise FileNotFoundError(
             f"{name!r} is neither a local folder nor a Hugging Face model (for a private one, run `hf auth login`)."
         ) from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        if cached is not None:
-            return cached  # It may lack optional files; the caller checks for the weights.
-        raise FileNotFoundError(
-            f"{name!r} is not a local folder, is not cached, and could not be fetched from Hugging Face: "
-            f"{first_line(error.__cause__ or error)}"
-        ) from None
-    return Path(folder)
+    raise FileNotFoundError(
+        f"{name!r} is not a local folder, is not cached, and could not be fetched from Hugging Face: "
+        f"{first_line(error.__cause__ or error)}"
+    ) from None
 
 
 def _cached_snapshot(name: str) -> Path | None:

@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_MEDIA_FIELDS = ("images", "videos", "audios")
+_MEDIA_FIELDS = frozenset(
+    f"{medium}{suffix}{plural}"
+    for medium in ("image", "video", "audio")
+    for suffix in ("", "_url", "_path")
+    for plural in ("", "s")
+)
+_PART_TYPES = {"text", "input_image", "input_audio", *_MEDIA_FIELDS}
 _LOSS_FIELDS = ("loss", "weight", "loss_scale")  # ms-swift's and OpenAI's names for "train on this message".
 _REASONING_ALIASES = ("thinking", "reasoning")
 _SWITCH = {True: True, False: False, "true": True, "false": False, "1": True, "0": False}
@@ -25,9 +31,7 @@ def read_chat(trajectory: Mapping[str, Any], default_system: str | None = None) 
     """Return the trajectory's chat without changing the trajectory, or raise a ValueError that says what is wrong."""
     if not isinstance(trajectory, Mapping):
         raise TypeError(f"A trajectory is a dict with 'messages', not {type(trajectory).__name__}.")
-    for field in _MEDIA_FIELDS:
-        if trajectory.get(field):
-            raise ValueError(f"The chat has {field}, but only text is supported.")
+    refuse_media(trajectory, "The row")
     written = trajectory.get("messages")
     if written is None and trajectory.get("prompt") is not None:
         written = [{"role": "user", "content": trajectory["prompt"]}]
@@ -47,6 +51,15 @@ def read_chat(trajectory: Mapping[str, Any], default_system: str | None = None) 
     if not isinstance(variables, dict):
         raise ValueError("'chat_template_kwargs' must be an object.")
     return Chat(messages, tools, {name: value for name, value in variables.items() if value is not None}, untrained)
+
+
+def refuse_media(fields: Mapping[str, Any], what: str) -> None:
+    """Without its picture or sound, a chat would teach the model to make the answer up."""
+    for name, value in fields.items():
+        if str(name).lower() not in _MEDIA_FIELDS or value is None:
+            continue
+        if not isinstance(value, str | list | tuple) or value not in ("", "[]", [], ()):
+            raise ValueError(f"{what} has {name!r}, but only text is supported. Remove it to train on the text alone.")
 
 
 def reasoning_of(message: Mapping[str, Any]) -> str:
@@ -95,6 +108,7 @@ def _read_message(written: Mapping[str, Any]) -> dict[str, Any]:
     message["role"] = role
     if len(message) == 2 and type(message.get("content")) is str:
         return message
+    refuse_media(message, "it")
     switches = [_read_switch(field, message.pop(field)) for field in _LOSS_FIELDS if field in message]
     if role == "assistant" and not all(switches):
         message["loss"] = False
@@ -123,14 +137,17 @@ def _read_switch(field: str, value: Any) -> bool:
 
 def read_content(content: Any, role: str) -> str:
     """A message's content as one string. A tool may return any JSON value."""
-    is_parts = isinstance(content, list | tuple) and all(isinstance(p, Mapping) and "type" in p for p in content)
-    if role == "tool" and isinstance(content, dict | list) and not (is_parts and content):
-        return json.dumps(content, ensure_ascii=False, default=str)
+    is_parts = isinstance(content, list | tuple) and all(isinstance(part, Mapping) for part in content)
+    if role == "tool" and isinstance(content, dict | list):
+        is_parts = is_parts and any(str(part.get("type")) in _PART_TYPES for part in content)
+        if not is_parts:
+            return json.dumps(content, ensure_ascii=False, default=str)
     if not is_parts:
         return as_text(content, "'content'")
     for part in content:
-        if part["type"] != "text":
+        if part.get("type") not in ("text", None):
             raise ValueError(f"'content' has a part of type {part['type']!r}, but only text is supported.")
+        refuse_media(part, "'content'")
     return "".join(as_text(part.get("text"), "a part's 'text'") for part in content)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from twinkle_mcore.data_format import IGNORE_INDEX, InputFeature
 from twinkle_mcore.runtime.log import get_logger
-from twinkle_mcore.template.chat import as_text, read_chat
+from twinkle_mcore.template.chat import as_text, read_chat, refuse_media
 from twinkle_mcore.template.drafts import Draft, Drafter
 from twinkle_mcore.template.loading import load_tokenizer
 from twinkle_mcore.template.tokens import Labeller, Tokens
@@ -156,6 +156,7 @@ class Template:
 
     def _drafts(self, trajectory: Mapping[str, Any], add_generation_prompt: bool) -> list[Draft]:
         if _is_plain_text(trajectory):
+            refuse_media(trajectory, "The row")
             return [self._drafter.plain(as_text(trajectory["text"], "'text'"), is_prompt=add_generation_prompt)]
         chat = read_chat(trajectory, self.default_system)
         if add_generation_prompt:
