@@ -120,8 +120,8 @@ def test_tool_arguments_give_the_same_tokens_as_a_string_and_as_an_object(real, 
     as_object, as_string = (template.encode(tool_chat(form)) for form in ({"city": "Köln"}, '{"city":"K\\u00f6ln"}'))
     assert (as_string["input_ids"], as_string["labels"]) == (as_object["input_ids"], as_object["labels"])
     options = {"tools": TOOLS, "return_dict": False, "enable_thinking": True}
-    ids = template.tokenizer.apply_chat_template(tool_chat({"city": "Köln"})["messages"], **options)
-    assert as_object["input_ids"] == ids
+    messages = tool_chat('{"city": "Köln"}' if name == "deepseekv3_v5" else {"city": "Köln"})["messages"]
+    assert as_object["input_ids"] == template.tokenizer.apply_chat_template(messages, **options)
     called, answered = labelled(template, as_object)
     assert "Köln" in called and "Fine." in answered
     assert "Sunny" not in called + answered

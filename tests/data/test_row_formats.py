@@ -94,7 +94,7 @@ def test_a_pair_is_two_samples_that_are_scored_where_they_differ(chatml, log, ro
         {"prompt": [PICTURE], "completion": "a"},
         {"conversation": [{"human": "q", "assistant": "a", "image": "cat.png"}]},
         {"messages": [say("user", "q", images=["cat.png"]), say("assistant", "a")]},
-        {"messages": [say("user", "q"), say("tool", [{"type": "table"}, PICTURE]), say("assistant", "a")]},
+        {"messages": [say("user", "q"), say("tool", [PICTURE, {"type": "table"}]), say("assistant", "a")]},
         chat([{"type": "text", "text": "q"}, PICTURE], "a"),
         chat([{"text": "q"}, {"image": "cat.png"}], "a"),
         chat("q", [{"type": "image"}]),

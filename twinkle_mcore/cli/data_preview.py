@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -60,8 +59,7 @@ def _runs(row: Mapping[str, Any], template: Template) -> Iterator[tuple[str, boo
             yield f"(then {template.decode([targets[start]])})", True
         # Decoded after the token before it, as SentencePiece drops the space that opens a text.
         before = ids[max(start - 1, 0) : start]
-        text = template.decode(before + ids[start:end])
-        yield text[len(commonprefix([text, template.decode(before)])) :], labelled
+        yield template.decode(before + ids[start:end])[len(template.decode(before)) :], labelled
         start = end
 
 
