@@ -12,7 +12,7 @@ from twinkle_mcore.template import Template
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*")
 
-ROWS = [chat(f"q{n}", "a" * n) for n in range(30)]
+ROWS = [chat(f"q{n}", "a" * (n + 1)) for n in range(30)]
 
 
 @pytest.fixture(autouse=True)

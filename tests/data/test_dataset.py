@@ -117,6 +117,7 @@ def test_with_a_generation_prompt_the_answer_becomes_the_ground_truth(chatml):
         ({"question": "q"}, "The row has 'question' but no 'answer'"),
         ({"question": "q", "answer": ["a"]}, "'answer' must be text, but is a list"),
         ({"Q": "q"}, r"No chat found in the columns \['Q'\]"),
+        ({"Title": "q", "": "a"}, "No chat found .* header must come first"),
         ({"query": "q", "response": "a", "history": ["x", "y"]}, "'history' must be a list of"),
         ({"messages": [say("robot", "a")]}, "Message 1: the role 'robot'"),
     ],

@@ -84,6 +84,7 @@ def test_numbers_are_trained_as_written_and_arguments_stay_apart(tmp_path, chatm
         ("a.csv", 'a,b\n"1\n1",2\n1,2,3', "line 4: .*3 cells under a header of 2"),
         ("a.jsonl.gz", gzip.compress(b"{}\n" * 99, mtime=0)[:-9], "damaged gzip"),
         ("a.jsonl", "[\n{}\n]", r"line 1: not valid JSON.*extension \.json"),
+        ("a.csv", "sep=;\na;b\n1;2", "Excel's 'sep=;' line"),
         ("a.csv", "a,a\n1,2", "repeats a name"),
         ("a.parquet", "not parquet", "not valid Parquet"),
         ("a.xlsx", "", "not in a format that can be read"),

@@ -127,10 +127,11 @@ def test_bad_rows_may_be_skipped_with_a_count(chatml, log):
         ("a.tsv", "question\tanswer\n007\tNA\nnull\t1.0\nTrue\t\n"),
     ],
 )
-def test_cells_that_look_like_other_types_are_trained_as_written(tmp_path, chatml, name, text):
+def test_cells_that_look_like_other_types_are_trained_as_written(tmp_path, chatml, log, name, text):
     (tmp_path / name).write_bytes(text.encode())
     dataset = Dataset(DatasetMeta(tmp_path / name))
     dataset.set_template(chatml)
     dataset.encode()
+    assert log == ["1 chats have an empty answer, which teaches the model to say nothing."]
     clean = chatml.batch_encode([chat("007", "NA"), chat("null", "1.0"), chat("True", "")])
     assert list(map(tokens, dataset)) == list(map(tokens, clean))

@@ -155,6 +155,8 @@ def _read_csv(path: Path) -> Iterator[Record]:
     """Cells under a header, which also shows what separates them. Every cell stays a string."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     heading = _opening_line(path)
+    if heading.strip('"').lower().startswith("sep="):
+        raise ValueError(f"{path} opens with Excel's {heading[:8]!r} line. Delete it: the header must come first.")
     marks = "\t,;|" if format_of(path) == ".tsv" else ",\t;|"
     unquoted = "".join(heading.split('"')[::2])
     separator = next((mark for mark in marks if mark in unquoted), marks[0])

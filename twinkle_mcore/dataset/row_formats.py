@@ -41,9 +41,10 @@ def to_trajectories(row: Row, withhold_answer: bool, keep_rejected: bool) -> lis
         return [row]
     else:
         forms = ["messages", "conversations", *map("/".join, _EXCHANGES), "chosen/rejected", "text"]
+        hint = " In a table the header must come first, before any title." if "" in row else ""
         raise ValueError(
             f"No chat found in the columns {list(row)}. Expected one of: {', '.join(forms)}. "
-            "Give others these names with --columns or rename_columns()."
+            f"Give others these names with --columns or rename_columns().{hint}"
         )
     return [_withheld(row, messages) if withhold_answer else {**row, "messages": messages}]
 

@@ -74,7 +74,12 @@ class Drafter:
         for token in self._escaped:
             if any(token in message["content"] for message in chat.messages):
                 raise ValueError(f"The chat holds {token}, which {self._model_id} would read as text at inference.")
-        return ["tools"] if chat.tools and not self._renderer.writes_tools else []
+        notes = ["tools"] if chat.tools and not self._renderer.writes_tools else []
+        return notes + ["empty answer"] * any(map(_is_empty_answer, chat.messages))
+
+
+def _is_empty_answer(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and len(message) == 2 and not message["content"].strip()
 
 
 def _as_sampled(asked: str, before: str, answer: str, reasoning: str) -> tuple[str, str]:

@@ -30,6 +30,7 @@ _OMISSIONS = {
     "last reasoning": "The chat template does not write the reasoning of {} answers, so it is not trained.",
     "system": "The chat template leaves out a system message in {} chats.",
     "tools": "The chat template leaves out the 'tools' of {} chats.",
+    "empty answer": "{} chats have an empty answer, which teaches the model to say nothing.",
 }
 
 
