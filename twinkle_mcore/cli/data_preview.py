@@ -99,5 +99,5 @@ def _packing(dataset: Dataset, lengths: np.ndarray, capacity: int) -> Iterator[s
     if len(too_long := np.flatnonzero(lengths > capacity)):
         yield (
             f"Training would stop: {len(too_long):,} samples are over --max-length {capacity}, and are not packed "
-            f"here. The first is {dataset.origin(too_long[0])}. Raise --max-length, or set --truncation."
+            f"here. The first is {dataset.origin(int(too_long[0]))}. Raise --max-length, or set --truncation."
         )
