@@ -32,11 +32,15 @@ if TYPE_CHECKING:
     from twinkle_kernels.ops.rms_norm import rms_norm as rms_norm
     from twinkle_kernels.ops.rms_norm import rms_norm_with_skip as rms_norm_with_skip
     from twinkle_kernels.ops.rope import rope as rope
+    from twinkle_kernels.ops.routed_experts import ExpertWeights as ExpertWeights
+    from twinkle_kernels.ops.routed_experts import routed_experts as routed_experts
+    from twinkle_kernels.ops.routed_experts import sorted_experts as sorted_experts
     from twinkle_kernels.segments import SegmentTree as SegmentTree
     from twinkle_kernels.self_check import check_op as check_op
 
 _MODULE_OF = {
     "AttentionLayout": "layout",
+    "ExpertWeights": "ops.routed_experts",
     "QueryRun": "layout",
     "SegmentTree": "segments",
     "TokenScores": "ops.linear_logprobs",
@@ -59,8 +63,10 @@ _MODULE_OF = {
     "rms_norm": "ops.rms_norm",
     "rms_norm_with_skip": "ops.rms_norm",
     "rope": "ops.rope",
+    "routed_experts": "ops.routed_experts",
     "scatter_rows": "ops.packing",
     "segment_boundaries": "ops.packing",
+    "sorted_experts": "ops.routed_experts",
     "token_positions": "ops.packing",
     "use_backend": "dispatch",
 }

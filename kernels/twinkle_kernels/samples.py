@@ -123,6 +123,17 @@ def _rope(make: Inputs) -> Sequence[Tensor]:
     return [kernels.rope(make.random(TOKENS, 3, 64), angle.cos(), angle.sin()) for angle in angles]
 
 
+def _routed_experts(make: Inputs) -> Sequence[Tensor]:
+    def adapted(outputs: int, inputs: int) -> kernels.ExpertWeights:
+        shapes = (outputs, inputs), (4, inputs), (4, outputs)
+        weight, a, b = (make.random(5, *shape, std=0.15) for shape in shapes)
+        return kernels.ExpertWeights(weight, a, b, 2.0)
+
+    chosen = 2 * make.integers(2, TOKENS, 2) + 1  # Three experts get no token.
+    x, probs = make.random(TOKENS, WIDTH), make.random(TOKENS, 2).float()
+    return [kernels.routed_experts(x, chosen, probs, adapted(48, WIDTH), adapted(WIDTH, 24))]
+
+
 def _wide_attention(make: Inputs) -> Sequence[Tensor]:
     layout = kernels.AttentionLayout([kernels.QueryRun(0, 40, ((0, 40),)), kernels.QueryRun(40, 27, ((0, TOKENS),))])
     q, k, v = (make.random(TOKENS, heads, 264) for heads in (2, 1, 1))
@@ -141,5 +152,6 @@ SAMPLES: dict[str, Callable[[Inputs], Sequence[Tensor]]] = {
     "packing": _packing,
     "rms_norm": _rms_norm,
     "rope": _rope,
+    "routed_experts": _routed_experts,
     "wide_attention": _wide_attention,
 }

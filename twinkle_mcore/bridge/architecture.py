@@ -14,7 +14,7 @@ from twinkle_mcore.bridge.family import Family
 from twinkle_mcore.bridge.mappings import Kind, Mapping
 from twinkle_mcore.layers.options import LayerOptions, StackConfig
 from twinkle_mcore.layers.rotary import ROPE_TYPES, rope_settings
-from twinkle_mcore.runtime.checks import one_of
+from twinkle_mcore.runtime.checks import non_negative, one_of, positive_int
 from twinkle_mcore.runtime.files import read_json
 from twinkle_mcore.runtime.mesh import DeviceMesh
 
@@ -26,6 +26,10 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
 _MUST_BE_UNSET = ("quantization_config", "attention_dropout", "per_layer_config", "dual_chunk_attention_config")
 
 
@@ -52,6 +56,7 @@ class Architecture:
     def of(cls, config: PreTrainedConfig) -> "Architecture":
         one_of("model_type", config.model_type, tuple(FAMILIES))
         family, text = FAMILIES[config.model_type], config.get_text_config()
+        _check_numbers(text)
         for own in (config, text):
             _refuse_if_set(own, (*_MUST_BE_UNSET, *family.must_be_unset))
         architecture = cls(config, text, family, family.layer_options(text))
@@ -222,6 +227,17 @@ class Architecture:
             one_of("rope_type", rope.get("rope_type"), ROPE_TYPES)
             if rope["rope_type"] != "proportional" and not options.partial_rotary:
                 one_of("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+
+
+def _check_numbers(config: PreTrainedConfig) -> None:
+    for name in _SIZES:
+        if (size := getattr(config, name, None)) is not None:
+            positive_int(name, size)
+    for name in ("rms_norm_eps", "layer_norm_eps"):
+        non_negative(name, getattr(config, name, 0))
+    padding = getattr(config, "pad_token_id", None)
+    if padding is not None and not -config.vocab_size <= padding < config.vocab_size:
+        raise ValueError(f"pad_token_id={padding} is outside the vocabulary of {config.vocab_size} tokens.")
 
 
 def _refuse_if_set(config: PreTrainedConfig, names: tuple[str, ...]) -> None:

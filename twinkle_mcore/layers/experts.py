@@ -8,7 +8,7 @@ from megatron.core.transformer.moe.moe_utils import topk_routing_with_score_func
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
-from twinkle_kernels.ops.routed_experts import ExpertWeights, routed_experts, sorted_experts
+from twinkle_kernels import ExpertWeights, routed_experts, sorted_experts
 from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.linear import ReplicatedLinear, plus
 from twinkle_mcore.layers.mlp import PackedMLP

@@ -245,6 +245,33 @@ def _gather_rows(size: Size, draw: Draw) -> Case:
     )
 
 
+def _routed_experts(size: Size, draw: Draw) -> Case:
+    count, chosen, width = 32, 8, size.hidden // 2
+
+    def fused(x: Tensor, experts: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        return ours.routed_experts(x, experts, probs, ours.ExpertWeights(gate_up), ours.ExpertWeights(down))
+
+    def eager(x: Tensor, experts: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        by_expert, order = experts.flatten().sort()
+        ends = torch.searchsorted(by_expert, torch.arange(count, device=x.device), right=True, out_int32=True)
+        gate, up = F.grouped_mm(x[order // chosen], gate_up.mT, offs=ends).chunk(2, 1)
+        outputs = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends)[order.argsort()]
+        return (outputs.unflatten(0, probs.shape) * probs[:, :, None]).sum(1)
+
+    return Case(
+        f"{size.tokens} x {size.hidden}, {chosen} of {count} frozen experts of width {width}",
+        [
+            draw.trained(size.tokens, size.hidden),
+            torch.rand(size.tokens, count, device=draw.device).topk(chosen).indices,
+            draw.trained(size.tokens, chosen),
+            draw.frozen(count, 2 * width, size.hidden, spread=size.hidden**-0.5),
+            draw.frozen(count, size.hidden, width, spread=width**-0.5),
+        ],
+        fused,
+        eager,
+    )
+
+
 CASES: dict[str, Callable[[Size, Draw], Case]] = {
     "linear_logprobs": _linear_logprobs,
     "rms_norm": _rms_norm,
@@ -255,6 +282,7 @@ CASES: dict[str, Callable[[Size, Draw], Case]] = {
     "causal_conv": _causal_conv,
     "gated_delta_rule": _gated_delta_rule,
     "gated_rms_norm": _gated_rms_norm,
+    "routed_experts": _routed_experts,
     "pack_padded": _pack_padded,
     "gather_rows": _gather_rows,
 }

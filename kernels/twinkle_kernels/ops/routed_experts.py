@@ -208,6 +208,6 @@ def sorted_experts(
 ) -> Tensor:
     """The same for rows that a dispatcher has sorted: each expert takes the next `counts[e]`, with `probs` [rows]."""
     check_tensor("x", x, ("rows", "hidden"), x.device)
-    check_tensor("counts", counts, down.weight.shape[:1], x.device)
+    check_tensor("counts", counts, down.weight.shape[:1], x.device, torch.int64)
     check_tensor("probs", probs, x.shape[:1], x.device)
     return _mix(x, probs, (counts.cumsum(0, dtype=torch.int32), None, None), gate_up, down, kind)

@@ -1,0 +1,140 @@
+"""Experts on meshes: gradients, the auxiliary loss, loads, experts without tokens, and checkpoints."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support.layouts import mesh_of
+from tests.support.models import (
+    CALLS,
+    ROWS,
+    adapter_folder,
+    assert_within,
+    build,
+    everywhere,
+    expected,
+    model_folder,
+    reference_weights,
+    train,
+)
+from tests.support.ranks import run_ranks
+from twinkle_mcore.verify import checks, compare, oracle
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+COEFFICIENT = 0.7
+ONE_TOKEN = [{"input_ids": [5], "labels": [9]}]
+
+
+@functools.cache
+def subject_of(family, kind):
+    base = model_folder(family)
+    return checks.Subject(base, adapter_folder(base, **everywhere(base)) if kind == "lora" else None, CALLS)
+
+
+@functools.cache
+def balanced_reference(family, kind):
+    """The outcome with the auxiliary loss, that loss, and each expert's tokens, from Hugging Face's routers."""
+    subject = subject_of(family, kind)
+    reference, routed = oracle.load_reference(subject.base, subject.adapter), []
+    for module in reference.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(lambda _module, _inputs, outputs: routed.append(outputs))
+    labels = [sum(label >= 0 for label in row["labels"]) for row in ROWS]
+    logps, total, loads = [], 0.0, 0
+    for row, count in zip(ROWS, labels, strict=True):
+        routed.clear()
+        logps.append(oracle.row_logps(reference, row))
+        terms, counts = [], []
+        for outputs in routed:
+            chosen = next(values for values in outputs if not values.is_floating_point())
+            logits = max(outputs, key=torch.Tensor.numel)
+            scores = logits.sigmoid() if family == "deepseek_v3" else logits.softmax(1)
+            counts.append(chosen.flatten().bincount(minlength=logits.shape[1]))
+            shares = (scores / scores.sum(1, keepdim=True)).mean(0)
+            terms.append(logits.shape[1] * (counts[-1] / len(logits) * shares).sum())
+        auxiliary = torch.stack(terms).mean() * count / sum(labels)
+        (COEFFICIENT * auxiliary - logps[-1].sum() / sum(labels)).backward()
+        total, loads = total + auxiliary.item(), loads + torch.stack(counts)
+    gradients = {name: tensor.grad for name, tensor in oracle.trained_tensors(reference).items()}
+    return oracle.Outcome([own.detach() for own in logps], gradients), total, loads
+
+
+def _balanced(layout, subject, exact, recompute):
+    model = subject.build(
+        device_mesh=mesh_of(layout), router_aux_loss_coef=COEFFICIENT, recompute_granularity=recompute, token_budget=96
+    )
+    check = checks.check_exact(subject, model, exact)
+    loads = model.forward_only(inputs=compare.own_share(model, ROWS))["expert_load"]
+    return check, model.calculate_metric(True), loads
+
+
+def _both_kinds(layout, lora, full):
+    return [_balanced(layout, *lora, "full"), _balanced(layout, *full, None)]
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        ("", "mixtral"),
+        ("dp2 x ep2", "granitemoe"),
+        ("tp2 x etp2", "deepseek_v3"),
+        ("cp3 x ep3", "qwen3_moe"),
+        ("fsdp4 x ep2", "qwen3_moe"),
+        ("dp2 x tp2 x ep2 x etp2", "mixtral"),
+        ("fsdp2 x tp2 x etp2", "granitemoe"),
+        ("pp2 x dp2 x ep2", "deepseek_v3"),
+    ],
+)
+def test_gradients_with_the_auxiliary_loss_and_the_loads(layout, family):
+    references = [balanced_reference(family, kind) for kind in ("lora", "full")]
+    cases = [(subject_of(family, kind), own[0]) for kind, own in zip(("lora", "full"), references, strict=True)]
+    for results in run_ranks(mesh_of(layout).world_size, _both_kinds, layout, *cases):
+        for (check, metrics, loads), (_, auxiliary, tokens) in zip(results, references, strict=True):
+            assert check.passed, check
+            assert loads.equal(tokens) and metrics["aux_loss"] == pytest.approx(auxiliary, rel=1e-5)
+            assert metrics["expert_load_max"] == pytest.approx(float((tokens.T / tokens.double().mean(1)).max()))
+
+
+def _one_token(layout, subjects):
+    models = [subject.build(device_mesh=mesh_of(layout)) for subject in subjects]
+    return [(compare.model_outcome(model, [ONE_TOKEN]), model.calculate_metric(True)) for model in models]
+
+
+@pytest.mark.parametrize("layout", ["dp2 x ep2", "fsdp3 x tp2 x ep6"])
+def test_experts_and_ranks_that_get_no_token(layout):
+    subjects = [subject_of("mixtral", kind) for kind in ("lora", "full")]
+    for results in run_ranks(mesh_of(layout).world_size, _one_token, layout, subjects):
+        for subject, (outcome, metrics) in zip(subjects, results, strict=True):
+            assert_within(compare.outcome_errors(outcome, expected(subject.base, subject.adapter, ONE_TOKEN)))
+            assert metrics["idle_experts"] == 8
+
+
+def _a_step_on_each_mesh(layouts, subject, folder):
+    for index, layout in enumerate(layouts):
+        model = subject.build(device_mesh=mesh_of(layout))
+        if index:
+            model.resume_from_checkpoint(folder / "state")
+        train(model, [ROWS])
+        model.save("state", folder, save_optimizer=True)
+    return model.get_state_dict(), checks.check_export(subject, model, folder)
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+def test_training_moves_between_expert_meshes_and_exports(kind, tmp_path):
+    subject, layouts = subject_of("deepseek_v3", kind), ["dp4 x ep2", "fsdp4 x ep2", "dp2 x tp2 x ep2 x etp2"]
+    weights, export = run_ranks(4, _a_step_on_each_mesh, layouts, subject, tmp_path)[0]
+    assert_within(compare.tensor_errors(weights, reference_weights(subject.base, subject.adapter, [ROWS] * 3)[0]))
+    assert export.passed, export
+
+
+def test_what_experts_refuse():
+    base = model_folder("mixtral")
+    with pytest.raises(ValueError, match="no experts, so router_aux_loss_coef"):
+        build(model_folder("llama"), router_aux_loss_coef=0.1)
+    with pytest.raises(ValueError, match="no lora_dropout on experts"):
+        build(base, {"target_modules": "all-linear", "lora_dropout": 0.1})
+    with pytest.raises(
+        ValueError, match=r"ep_size=4 does not divide this model's 6 experts. Sizes that work: 1, 2, 3, 6"
+    ):
+        build(base)._backbone.architecture.check_mesh(mesh_of("dp4 x ep4"))
