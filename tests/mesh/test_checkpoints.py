@@ -186,12 +186,24 @@ def _save_slowly(subject, folder, background):
     return weights
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_a_slow_save_holds_the_weights_from_when_it_began(background, tmp_path):
-    subject = subject_of("lora")
+@pytest.mark.parametrize(("background", "kind"), [(False, "lora"), (True, "lora"), (True, "full")])
+def test_a_slow_save_holds_the_weights_from_when_it_began(background, kind, tmp_path):
+    subject = subject_of(kind)
     weights = run_ranks(2, _save_slowly, subject, tmp_path, background)[1]
-    saved = oracle.trained_tensors(oracle.load_reference(subject.base, tmp_path / "slow"))
+    saved = oracle.trained_tensors(oracle.load_reference(*[subject.base] * (kind == "lora"), tmp_path / "slow"))
     assert_same_tensors(saved, weights)
+
+
+def _resume_in_fp32(subject, folder):
+    coarse, fine = (subject.build(precision, device_mesh=mesh_of("dp2")) for precision in ("bf16", "no"))
+    train(coarse, CALLS)
+    fine.resume_from_checkpoint(coarse.save("saved", folder, save_optimizer=True))
+    return [piece.values for piece in fine._backbone.pieces()]
+
+
+def test_replicas_agree_after_resuming_in_a_finer_precision(tmp_path):
+    first, second = run_ranks(2, _resume_in_fp32, subject_of("full"), tmp_path)
+    assert all(map(torch.equal, first, second))
 
 
 def _resume_damaged(subject, folder):

@@ -23,7 +23,7 @@ from twinkle_mcore.verify import checks, compare, oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 COEFFICIENT = 0.7
-ONE_TOKEN = [{"input_ids": [5], "labels": [9]}]
+TWO_TOKENS = [{"input_ids": [5, 9], "labels": [9, 4]}]  # for at most 4 of the 6 experts in each of 2 layers
 
 
 @functools.cache
@@ -96,18 +96,18 @@ def test_gradients_with_the_auxiliary_loss_and_the_loads(layout, family):
             assert metrics["expert_load_max"] == pytest.approx(float((tokens.T / tokens.double().mean(1)).max()))
 
 
-def _one_token(layout, subjects):
+def _two_tokens(layout, subjects):
     models = [subject.build(device_mesh=mesh_of(layout)) for subject in subjects]
-    return [(compare.model_outcome(model, [ONE_TOKEN]), model.calculate_metric(True)) for model in models]
+    return [(compare.model_outcome(model, [TWO_TOKENS]), model.calculate_metric(True)) for model in models]
 
 
 @pytest.mark.parametrize("layout", ["dp2 x ep2", "fsdp3 x tp2 x ep6"])
 def test_experts_and_ranks_that_get_no_token(layout):
     subjects = [subject_of("mixtral", kind) for kind in ("lora", "full")]
-    for results in run_ranks(mesh_of(layout).world_size, _one_token, layout, subjects):
+    for results in run_ranks(mesh_of(layout).world_size, _two_tokens, layout, subjects):
         for subject, (outcome, metrics) in zip(subjects, results, strict=True):
-            assert_within(compare.outcome_errors(outcome, expected(subject.base, subject.adapter, ONE_TOKEN)))
-            assert metrics["idle_experts"] == 8
+            assert_within(compare.outcome_errors(outcome, expected(subject.base, subject.adapter, TWO_TOKENS)))
+            assert metrics["idle_experts"] >= 4
 
 
 def _a_step_on_each_mesh(layouts, subject, folder):

@@ -295,6 +295,28 @@ def test_recompute_starts_by_itself_when_memory_is_short(subject, monkeypatch):
     assert_within(compare.outcome_errors(actual, expected(subject.base, subject.adapter, rows)))
 
 
+def test_two_adapters_interleave_their_three_calls(subject):
+    model = subject.build()
+    with torch.no_grad():
+        model.add_adapter_to_model("other", subject.adapter)
+    rows = dict(zip(("default", "other"), CALLS, strict=True))
+    for name in rows:
+        model.forward(inputs=rows[name], adapter_name=name)
+    for name in rows:
+        model.calculate_loss(adapter_name=name)
+        model.backward(adapter_name=name)
+        wanted = expected(subject.base, subject.adapter, rows[name]).gradients
+        assert_within(compare.tensor_errors(model.get_gradients(adapter_name=name), wanted))
+
+
+GROUPS = [{"params": [torch.zeros(1)], "lr": rate} for rate in (0.1, 0.2)]
+
+
+class Scaled(CrossEntropyLoss):
+    def __call__(self, inputs, outputs, scales):
+        return {"loss": -(outputs["logps"].sum(1) * torch.tensor(scales)).mean(), "num_tokens": 0}
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -321,6 +343,12 @@ def test_recompute_starts_by_itself_when_memory_is_short(subject, monkeypatch):
         (lambda m: m.set_lr_scheduler("CosineWarmupScheduler", warmup=1), "warmup"),
         (lambda m: m.set_loss("NoSuchLoss"), "NoSuchLoss"),
         (lambda m: m.step({"rate": 1}), "rate"),
+        (lambda m: m.step({"lr": math.nan}), "lr must be a finite number"),
+        (lambda m: m.step({"betas": (0.9, 1.5)}), "below 1"),
+        (lambda m: m.set_optimizer(torch.optim.SGD(GROUPS)), "groups differ in lr"),
+        (lambda m: m.add_adapter_to_model("new", {"lora_alpha": "16"}), "lora_alpha"),
+        (lambda m: m.add_adapter_to_model("new", {"use_rslora": "false"}), "use_rslora"),
+        (lambda m: (m.set_loss(Scaled), m.forward_backward(inputs=ROWS, scales=[1, 2])), "scales has 2 entries"),
         (lambda m: m.clip_grad_and_step(-1), "max_grad_norm"),
         (lambda m: MegatronModel(m.model_id, mixed_precision="fp4"), "fp4"),
         (lambda m: MegatronModel(m.model_id, remote_group="model"), "remote_group"),

@@ -143,6 +143,9 @@ def test_an_adapter_leaves_the_vision_tower_out(tmp_path):
         ("gemma3_text", {"use_bidirectional_attention": True}),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("deepseek_v3", {"n_group": 5}),
+        ("llama", {"num_key_value_heads": 0}),
+        ("llama", {"rms_norm_eps": -1e-6}),
+        ("llama", {"pad_token_id": 211}),
     ],
     ids=str,
 )

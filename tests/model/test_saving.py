@@ -52,6 +52,25 @@ def test_names_intervals_and_what_peft_finds(tmp_path, monkeypatch):
     assert_same_tensors(fresh.get_state_dict(), model.get_state_dict())
 
 
+def test_a_default_name_is_not_taken_from_another_adapter(tmp_path):
+    model = build(model_folder("qwen3"), {"r": 2})
+    model.save(output_dir=tmp_path)
+    model.save(output_dir=tmp_path)
+    model.add_adapter_to_model("other", {"r": 3})
+    for options in ({}, {"adapter_name": "default", "merge_lora": True}):
+        with pytest.raises(FileExistsError, match="already holds the adapter 'default'"):
+            model.save(output_dir=tmp_path, **options)
+
+
+def test_gradients_that_a_step_has_used_are_not_resumed(subject, trained, tmp_path):
+    trained.forward_backward(inputs=ROWS)
+    trained.step()
+    resumed = subject.build()
+    resumed.resume_from_checkpoint(trained.save("saved", tmp_path, save_optimizer=True))
+    trained.zero_grad()
+    assert train(resumed, CALLS) == train(trained, CALLS)
+
+
 def test_after_a_load_a_zero_rate_step_changes_nothing(subject, tmp_path):
     first, second = subject.build("bf16"), subject.build("bf16")
     train(first, CALLS)

@@ -90,6 +90,12 @@ class Backbone:
             if isinstance(chunk, FSDPModule):
                 chunk.reshard()
 
+    def note_unfrozen(self) -> None:
+        """After a pass with frozen weights, the FSDP of torch 2.11 would reduce gradients in their own precision."""
+        for module in (module for chunk in self.chunks for module in chunk.modules()):
+            if isinstance(module, FSDPModule) and (group := module._get_fsdp_state()._fsdp_param_group):
+                group._init_mp_dtypes()
+
     def _build_chunk(self, index: int) -> PackedModel:
         mesh, config = self.mesh, self.architecture.config
         position = index * mesh.pp_world_size + mesh.pp_rank

@@ -14,7 +14,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 
 from twinkle_mcore.bridge.architecture import Architecture
 from twinkle_mcore.bridge.mappings import Kind
-from twinkle_mcore.runtime.checks import one_of, positive_int
+from twinkle_mcore.runtime.checks import non_negative, one_of, positive_int
 from twinkle_mcore.runtime.log import get_logger
 
 PEFT_PREFIX = "base_model.model."
@@ -44,10 +44,15 @@ def _refuse_unimplemented(config: LoraConfig) -> None:
             raise ValueError(f"The LoRA option {field.name}={value!r} is not implemented.")
     one_of("task_type", config.task_type, (None, "CAUSAL_LM"))
     one_of("init_lora_weights", config.init_lora_weights, (True, False, "gaussian"))
+    one_of("use_rslora", config.use_rslora, (True, False))
+    for name in ("rank_pattern", "alpha_pattern"):
+        if not isinstance(getattr(config, name), Mapping):
+            raise ValueError(f"{name} must map module names to numbers, not be {getattr(config, name)!r}.")
     for rank in (config.r, *config.rank_pattern.values()):
         positive_int("A LoRA rank", rank)
-    if not 0 <= config.lora_dropout < 1:
-        raise ValueError(f"lora_dropout must be at least 0 and below 1, not {config.lora_dropout}.")
+    for alpha in (config.lora_alpha, *config.alpha_pattern.values()):
+        non_negative("lora_alpha", alpha)
+    non_negative("lora_dropout", config.lora_dropout, below=1)
 
 
 class Target(NamedTuple):

@@ -14,7 +14,7 @@ from twinkle_mcore.runtime.messages import together, together_sharing
 
 
 class Saver:
-    """A background save copies nothing: it reads the live weights, and the next update waits until it has."""
+    """While a background save reads the live weights, the next update waits."""
 
     def __init__(self, groups: MeshGroups) -> None:
         self._groups = groups
@@ -31,6 +31,7 @@ class Saver:
         state: StateSnapshot | None,
         describers: Sequence[Callable[[Path], None]],
         background: bool,
+        reads_live: bool,
     ) -> None:
         def prepare() -> Path | None:
             if not self._leads:
@@ -49,7 +50,8 @@ class Saver:
         if not background:
             self._write(staging, destination, export, state)
             return
-        self._has_read.clear()
+        if reads_live:
+            self._has_read.clear()
         self._thread = threading.Thread(target=self._write_quietly, args=(staging, destination, export, state))
         self._thread.start()
 

@@ -37,6 +37,10 @@ class StateSnapshot:
     settings: bytes
     tiles: list[Tile]
 
+    def copied(self) -> "StateSnapshot":
+        tiles = [tile._replace(values=tile.values.to("cpu", copy=True)) for tile in self.tiles]
+        return StateSnapshot(self.settings, tiles)
+
     def describe(self, folder: Path) -> None:
         (folder / STATE_FOLDER).mkdir()
         (folder / _SETTINGS).write_bytes(self.settings)
@@ -65,7 +69,7 @@ def _renamed(tiles: list[Tile], kind: str) -> Iterator[Tile]:
 def snapshot(state: TrainingState, backbone: Backbone, with_masters: bool) -> StateSnapshot:
     """Collective. `with_masters` is needed unless the exported weights are the fp32 masters."""
     laid_out: dict[str, list[Piece]] = {_MASTER: state.masters} if with_masters else {}
-    if state.window.samples:
+    if state.has_pending_gradients:
         laid_out[_GRADIENT] = state.summed_gradients()
     shared: dict[str, Any] = {}  # such as Adam's step count, which all parameters agree on
     per_tensor: dict[tuple[str, str], Any] = {}

@@ -23,6 +23,7 @@ def run_verification(settings: VerifySettings) -> None:
     from twinkle_mcore.verify.fixtures import shrunken
 
     logging.disable_progress_bar()
+    torch.set_float32_matmul_precision("highest")  # some containers turn TF32 on
     mesh = default_mesh()
     device = select_device(mesh.device_type)
     join_job(device)

@@ -129,6 +129,7 @@ class _FullySharded:
     """FSDP has summed and scattered each micro-batch's gradients by the time they arrive."""
 
     def __init__(self, shards: Sequence[Shard], backbone: Backbone) -> None:
+        backbone.note_unfrozen()
         pieces = [shard.stored(backbone.mesh) for shard in shards]
         sums = [piece.holding(torch.zeros_like(piece.values, dtype=torch.float32)) for piece in pieces]
         for piece in sums:

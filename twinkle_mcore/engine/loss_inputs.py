@@ -70,7 +70,7 @@ class _PerSample:
 
 
 class LossKeywords:
-    """A list, array or tensor with one entry per sample is split with the samples; so are such values in a dict."""
+    """A list, array or tensor has one entry per sample and is split with the samples; so are such values in a dict."""
 
     def __init__(self, loss: Callable[..., Any], keywords: Mapping[str, Any], sample_count: int) -> None:
         try:
@@ -84,8 +84,13 @@ class LossKeywords:
         if isinstance(value, Mapping):
             return {name: self._split(inner, (*path, name)) for name, inner in value.items()}
         stacked = isinstance(value, Tensor | np.ndarray) and value.ndim > 0
-        if not (stacked or isinstance(value, list | tuple)) or len(value) != len(self.by_sample):
+        if not (stacked or isinstance(value, list | tuple)):
             return value
+        if len(value) != len(self.by_sample):
+            raise ValueError(
+                f"The loss keyword {'.'.join(map(str, path))} has {len(value)} entries, but this rank passed "
+                f"{len(self.by_sample)} samples. Give a list that is not per sample to the loss's constructor."
+            )
         for own, entry in zip(self.by_sample, value, strict=True):
             # A copy, or pickling one row would send the whole tensor.
             own[path] = entry.detach().to("cpu", copy=True) if isinstance(entry, Tensor) else entry

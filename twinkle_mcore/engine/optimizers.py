@@ -31,6 +31,18 @@ _NEED_MATRICES = ("Adafactor", "Muon")
 _UNSUPPORTED = {"LBFGS": "it re-runs the model inside a step", "SparseAdam": "the gradients are dense"}
 
 
+def _options_of(optimizer: Optimizer) -> dict[str, Any]:
+    """An instance is a pattern for one on this model's own parameters, so its groups must agree."""
+    names = optimizer.defaults.keys() & inspect.signature(type(optimizer)).parameters.keys()
+    first, *others = optimizer.param_groups
+    if differing := sorted(name for name in names if any(group[name] != first[name] for group in others)):
+        raise ValueError(
+            f"The optimizer's parameter groups differ in {', '.join(differing)}, which cannot be carried over. "
+            "Pass one set of options; biases and norms are spared weight decay anyway."
+        )
+    return {name: first[name] for name in sorted(names) if first[name] is not None}
+
+
 @dataclass(frozen=True)
 class OptimizerRecipe:
     factory: Callable[..., Optimizer]
@@ -41,9 +53,7 @@ class OptimizerRecipe:
     @classmethod
     def of(cls, choice: Any, options: dict[str, Any]) -> "OptimizerRecipe":
         if isinstance(choice, Optimizer):
-            accepted = inspect.signature(type(choice)).parameters
-            own = {name: value for name, value in choice.defaults.items() if name in accepted and value is not None}
-            choice, options = type(choice), own | options
+            choice, options = type(choice), _options_of(choice) | options
         if isinstance(choice, str) and choice in _MEGATRON_NAMES:
             return cls._megatron_adam(options)
         recipe = cls(find_class(choice, _KNOWN, "optimizer"), options)

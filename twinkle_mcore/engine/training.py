@@ -52,7 +52,8 @@ class TrainingState:
     def __init__(
         self, shards: Sequence[Shard], backbone: Backbone, ddp_config: DistributedDataParallelConfig, offload: bool
     ) -> None:
-        self.gradients = Gradients(shards, backbone, ddp_config)
+        with torch.enable_grad():  # Megatron finds each parameter's accumulator through a graph
+            self.gradients = Gradients(shards, backbone, ddp_config)
         self._home = torch.device("cpu") if offload else backbone.device
         self._offload, self._pinned = offload, offload and backbone.device.type != "cpu"
         self.masters = [piece.holding(self._master_of(piece.values)) for piece in self.gradients.weights]
@@ -64,7 +65,7 @@ class TrainingState:
         self.steps = self.skipped_steps = 0
         self.scheduler: Any = None
         self._clipped: tuple[float, float] | None = None  # the norm, and the factor that clipping chose
-        self._spoiled = False
+        self._spoiled = self._stepped = False
 
     def _new_like(self, values: Tensor) -> Tensor:
         return torch.empty(values.shape, dtype=torch.float32, device=self._home, pin_memory=self._pinned)
@@ -92,7 +93,7 @@ class TrainingState:
     def accumulating(self, overlap: bool) -> Iterator[None]:
         """Wraps a call's backward passes. If it fails, its share of the gradients must never reach a step."""
         self._refuse_if_spoiled()
-        self._clipped = None
+        self._clipped, self._stepped = None, False
         try:
             with self.gradients.accumulating(overlap):
                 yield
@@ -102,6 +103,11 @@ class TrainingState:
             else:
                 self.zero_grad()
             raise
+
+    @property
+    def has_pending_gradients(self) -> bool:
+        """Those that a step has used are not pending, even before `zero_grad`."""
+        return bool(self.window.samples) and not self._stepped
 
     @property
     def is_spoiled(self) -> bool:
@@ -136,7 +142,7 @@ class TrainingState:
             self.clip(self.recipe.clip_grad, 2.0)
         assert self._clipped is not None
         (norm, clip_factor), self._clipped = self._clipped, None
-        self.steps += 1
+        self.steps, self._stepped = self.steps + 1, True
         finite = math.isfinite(norm)
         if finite and self.window.divisor:
             self.gradients.scale_to(self.mean_gradient_factor() * clip_factor)
@@ -161,9 +167,9 @@ class TrainingState:
                 assert master.values.grad is not None
                 master.values.grad.copy_(gradient.values)
         self.optimizer.step()
-        self._publish_masters()
+        self.publish_masters()
 
-    def _publish_masters(self) -> None:
+    def publish_masters(self) -> None:
         """Round the masters into the weights that the model computes with, on every rank."""
         pairs = zip(self.gradients.weights, self.masters, strict=True)
         stale = [

@@ -114,8 +114,8 @@ class TwinkleModel:
         self._storage = Storage(self._backbone, folder, hub_name(model_id))
         self._slots = Slots(self._backbone, self._state_options, self._seed)
         self._default_template: Template | None = None
-        self._open_call: Prepared | None = None
-        self._open_totals: Totals | None = None
+        # By adapter name, from `forward` to `backward`. The totals come with `calculate_loss`.
+        self._open_calls: dict[str, tuple[Prepared, Totals | None]] = {}
 
     @property
     def config(self) -> Any:
@@ -256,31 +256,33 @@ class TwinkleModel:
         if self.device_mesh.pp_world_size > 1:
             raise RuntimeError("A pipeline interleaves forward and backward passes: call forward_backward instead.")
         slot = self._trainable(adapter_name)[0] if self._state_options.trainable else self._slots.get(adapter_name)
-        self._open_call = self._open_totals = None
+        self._open_calls.pop(slot.name, None)
         prepared = self._prepare(
             Request("forward", inputs, micro_batch_size, temperature, return_logits, labels_shifted), slot
         )
         prepared.call.forward_keeping_graphs()
-        self._open_call = prepared
+        self._open_calls[slot.name] = prepared, None
         return prepared.results()[0] | {"loss": None}
 
     @watched()
     def calculate_loss(self, *, adapter_name: str | None = None, **loss_kwargs: Any) -> float:
-        prepared, self._open_totals = self._continued("calculate_loss", adapter_name), None
+        prepared, _ = self._continued("calculate_loss", adapter_name)
         slot = prepared.slot
+        self._open_calls[slot.name] = prepared, None
         keywords = self._together("calculate_loss", lambda: LossKeywords(slot.loss, loss_kwargs, len(prepared.rows)))
         prepared.call.apply_loss(slot.loss, keywords)
-        output, self._open_totals = prepared.results()
-        slot.record_call(True, prepared.rows, output, self._open_totals)
-        return self._open_totals.mean_loss
+        output, totals = prepared.results()
+        self._open_calls[slot.name] = prepared, totals
+        slot.record_call(True, prepared.rows, output, totals)
+        return totals.mean_loss
 
     @watched()
     def backward(self, *, gradient_accumulation_steps: int | None = None, adapter_name: str | None = None) -> None:
-        prepared, totals = self._continued("backward", adapter_name), self._open_totals
+        prepared, totals = self._continued("backward", adapter_name)
         if totals is None:
             raise RuntimeError("Call calculate_loss between forward and backward.")
         slot, state = self._trainable(prepared.slot.name, gradient_accumulation_steps)
-        self._open_call = self._open_totals = None
+        del self._open_calls[slot.name]
         with state.accumulating(overlap=False):
             prepared.call.backward(state.loss_scale.value)
         slot.count_backward(totals)
@@ -369,6 +371,8 @@ class TwinkleModel:
         if slot.cur_step % positive_int("interval", interval):
             return None
         path = os.path.expanduser(os.path.join(output_dir or "output", name or f"checkpoint-step-{slot.cur_step}"))
+        if not name:
+            self._storage.check_default_name(slot, Path(path).resolve(), merge_lora)
 
         def save_tokenizer(folder: Path) -> None:
             with contextlib.suppress(FileNotFoundError):  # a model may come without one
@@ -465,15 +469,16 @@ class TwinkleModel:
         self._memory.trained_weights = self._slots.trained_weights()
         return prepare(request, slot, self._backbone, self._memory, lambda: self._template(slot), self._seed)
 
-    def _continued(self, method: str, adapter_name: str | None) -> Prepared:
-        if self._open_call is None or adapter_name not in (None, self._open_call.slot.name):
+    def _continued(self, method: str, adapter_name: str | None) -> tuple[Prepared, Totals | None]:
+        """By default the call that was begun last."""
+        name = next(reversed(self._open_calls), "") if adapter_name is None else adapter_name
+        if name not in self._open_calls:
             raise RuntimeError(f"Call forward, with the same adapter, before {method}.")
-        return self._open_call
+        return self._open_calls[name]
 
     def _before_weights_change(self, slot: Slot) -> None:
         self._storage.saver.wait_until_read()
-        if self._open_call is not None and self._open_call.slot is slot:
-            self._open_call = self._open_totals = None
+        self._open_calls.pop(slot.name, None)
 
     def _open_checkpoint(self, location: Location, with_state: bool = False) -> Path:
         self.wait_for_save()

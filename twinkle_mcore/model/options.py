@@ -7,7 +7,7 @@ from typing import Any
 
 from twinkle_mcore.bridge.architecture import Architecture
 from twinkle_mcore.layers.recompute import SELECTABLE
-from twinkle_mcore.runtime.checks import one_of, positive_int
+from twinkle_mcore.runtime.checks import non_negative, one_of, positive_int
 
 from megatron.core.distributed import DistributedDataParallelConfig  # isort: skip  (imported quietly above)
 
@@ -51,9 +51,7 @@ def aux_loss_coefficient(given: float | None, architecture: Architecture) -> flo
     if given is None:
         asks = has_experts and getattr(config, "output_router_logits", False)
         return getattr(config, "router_aux_loss_coef", 0.0) if asks else 0.0
-    if not 0 <= given < math.inf:
-        raise ValueError(f"router_aux_loss_coef must be 0 or more, not {given!r}.")
-    if given and not has_experts:
+    if non_negative("router_aux_loss_coef", given) and not has_experts:
         raise ValueError(f"This {config.model_type} model has no experts, so router_aux_loss_coef does not apply.")
     return given
 
@@ -72,5 +70,9 @@ def check_clip(max_grad_norm: float | None, norm_type: float) -> None:
 
 def check_overrides(optim_params: Mapping[str, Any], optimizer_options: Mapping[str, Any]) -> None:
     allowed = tuple(name for name in ("lr", "betas", "eps", "weight_decay") if name in optimizer_options)
-    for name in optim_params:
+    for name, value in optim_params.items():
         one_of("The optim_params key", name, allowed)
+        if name != "betas":
+            non_negative(name, value)
+        elif not isinstance(value, Sequence) or len([non_negative("A beta", beta, below=1) for beta in value]) != 2:
+            raise ValueError(f"betas must be two numbers, not {value!r}.")

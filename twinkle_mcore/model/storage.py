@@ -23,6 +23,14 @@ class Storage:
         self._backbone, self._base_folder, self._base_name = backbone, base_folder, base_name
         self._group = backbone.groups.host_world
         self.saver = Saver(backbone.groups)
+        self._contents: dict[Path, tuple[str, bool]] = {}  # of each folder saved: the slot's name, and if merged
+
+    def check_default_name(self, slot: Slot, destination: Path, merge: bool) -> None:
+        """Adapters at the same step have the same default folder."""
+        name, merged = self._contents.get(destination, (slot.name, merge))
+        if (name, merged) != (slot.name, merge):
+            what = f"the adapter {name!r}{', merged' if merged else ''}" if name else "the base model"
+            raise FileExistsError(f"{destination} already holds {what}. Give this save a name.")
 
     def save(
         self,
@@ -40,20 +48,26 @@ class Storage:
             f"saving {destination.name}", self._group, lambda: self._check_save(slot, destination, merge, with_state)
         )
         backbone, describers, snapshot = self._backbone, [save_tokenizer], None
+        # An adapter is small enough to copy, and then no step waits for the disk.
+        copies, pieces = background and slot.adapter is not None, slot.exact_pieces()
+        if copies:
+            pieces = [piece.holding(piece.values.to("cpu", copy=True)) for piece in pieces]
         if slot.adapter is not None and not merge:
-            files = export.adapter_export(backbone, slot.adapter, slot.exact_pieces(), self._base_name)
+            files = export.adapter_export(backbone, slot.adapter, pieces, self._base_name)
         else:
-            files = export.model_export(backbone, self._base_folder, slot.adapter, slot.exact_pieces())
+            files = export.model_export(backbone, self._base_folder, slot.adapter, pieces)
         if with_state:
             training = slot.training_state()
             rounded = slot.adapter is None and backbone.dtype != torch.float32
             snapshot = state.snapshot(training, backbone, with_masters=rounded)
+            snapshot = snapshot.copied() if copies else snapshot
             progress = dict(zip(_PROGRESS, (slot.cur_step, consumed, slot.accumulation_steps), strict=True))
             text = json.dumps({"checkpoint_version": CHECKPOINT_VERSION, **progress}, indent=2)
             describers.append(lambda folder: _write(folder / state.TRAINER_STATE, text))
             # The next backward pass would change the gradients of an open window while they are being written.
-            background = background and not training.window.samples
-        self.saver.save(destination, files, snapshot, describers, background)
+            background = background and (copies or not training.has_pending_gradients)
+        self.saver.save(destination, files, snapshot, describers, background, reads_live=not copies)
+        self._contents[destination] = slot.name, merge
 
     def _check_save(self, slot: Slot, destination: Path, merge: bool, with_state: bool) -> None:
         if slot.adapter is not None and merge and with_state:
@@ -82,6 +96,8 @@ class Storage:
                 saved.restore(training, self._backbone.device)
 
         together("loading a checkpoint", self._group, read)
+        if with_state:  # Saved masters may be finer than the saved weights, and each rank has read only its own.
+            slot.training_state().publish_masters()
 
     def progress(self, folder: Path) -> dict[str, int]:
         """Where the saving run stood, or a fresh start if the checkpoint does not say."""

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import socket
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +17,7 @@ from twinkle_mcore.runtime import launcher, watchdog
 from twinkle_mcore.runtime.device import total_memory
 from twinkle_mcore.runtime.mesh import AXES, EXPERT_AXES, DeviceMesh
 from twinkle_mcore.runtime.messages import gather_values, together_sharing
+from twinkle_mcore.runtime.rendezvous import fresh_store
 from twinkle_mcore.runtime.session import default_timeout
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -33,9 +35,9 @@ def join_job(device: torch.device) -> None:
         if launcher.world_size() == 1:
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         else:
-            launcher.export_rendezvous()
             dist.init_process_group(
                 _BACKENDS[device.type],
+                store=fresh_store(_backend_timeout()),
                 rank=launcher.rank(),
                 world_size=launcher.world_size(),
                 timeout=_backend_timeout(),
@@ -44,7 +46,8 @@ def join_job(device: torch.device) -> None:
     if (dist.get_rank(), dist.get_world_size()) != (launcher.rank(), launcher.world_size()):
         raise ValueError("torch.distributed was set up by hand: also set the RANK and WORLD_SIZE variables to match.")
     if launcher.world_size() > 1:
-        watchdog.start(dist.distributed_c10d._get_default_store())
+        stream = None if device.type == "cpu" else torch.get_device_module(device).default_stream(device)
+        watchdog.start(dist.distributed_c10d._get_default_store(), stream)
 
 
 def _leave_job() -> None:
@@ -85,6 +88,13 @@ def on_first_rank[T](work: Callable[[], T]) -> T:
     return cast(T, results[0])
 
 
+def _check_own_gpus(device: torch.device) -> None:
+    gpus = gather_values((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)), host_world())
+    for rank, gpu in enumerate(gpus):
+        if (first := gpus.index(gpu)) < rank:
+            raise ValueError(f"Ranks {first} and {rank} have the same GPU on {gpu[0]}. Start one process per GPU.")
+
+
 class MeshGroups:
     """This rank's group along each combination of axes that the engine reduces over."""
 
@@ -96,6 +106,8 @@ class MeshGroups:
         def along(*axes: str) -> dist.ProcessGroup:
             return _group(self._rows(*axes), backend)
 
+        if device.type == "cuda" and mesh.world_size > 1:
+            _check_own_gpus(device)
         self.tp, self.cp, self.pp = along("tp"), along("cp"), along("pp")
         self.tp_cp = along("cp", "tp")
         self.data = along("dp", "fsdp")

@@ -41,6 +41,7 @@ _progress = _Progress()
 _stopping = threading.Event()
 _thread: threading.Thread | None = None
 _store: Any = None
+_stream: Any = None
 
 
 @contextlib.contextmanager
@@ -60,10 +61,11 @@ def note_progress() -> None:
     _progress.last_seen = time.monotonic()
 
 
-def start(store: Any) -> None:
-    global _thread, _store
+def start(store: Any, stream: Any) -> None:
+    """`stream` is the device's default one, or None on a CPU."""
+    global _thread, _store, _stream
     if _thread is None:
-        _store = store
+        _store, _stream = store, stream
         # A connection of its own: the main thread may be blocked on the shared one.
         _thread = threading.Thread(target=_watch, args=(store.clone(),), name="twinkle-mcore-watchdog", daemon=True)
         _thread.start()
@@ -115,6 +117,8 @@ def _exit_with(message: str) -> None:
 def _own_status() -> RankStatus:
     frames = traceback.extract_stack(sys._current_frames().get(_progress.thread_id or 0))
     waiting = any(place in frames[-1].filename for place in _WAITING_PLACES)
+    # A device's collectives return at once, so there a rank waits wherever it next needs a result.
+    waiting = waiting or (_stream is not None and not _stream.query())
     place = " < ".join(f"{frame.name} ({frame.filename}:{frame.lineno})" for frame in reversed(frames[-2:]))
     return RankStatus(_progress.calls, _progress.depth > 0, waiting, place)
 

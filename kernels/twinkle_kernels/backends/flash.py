@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from twinkle_kernels.backends.varlen import Kernel, Limits, Sequences, attend_with, common_width
@@ -31,7 +32,8 @@ def flash_attn_attend(varlen_func: Callable[..., Tensor]) -> Attend:
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, call: Sequences, scale: float, window: int | None) -> Tensor:
         lengths = (call.query_boundaries, call.key_boundaries, call.max_queries, call.max_keys)
-        return varlen_func(q, k, v, *lengths, softmax_scale=scale, causal=True, window_size=flash_window(window))
+        options = {"window_size": flash_window(window), "deterministic": torch.are_deterministic_algorithms_enabled()}
+        return varlen_func(q, k, v, *lengths, softmax_scale=scale, causal=True, **options)
 
     return flash_attend(kernel)
 
