@@ -108,7 +108,7 @@ def torch_attention_kernels():
 
 def _flash_attn_2(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
-    dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
+    dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), *, deterministic=False,
 ):  # fmt: skip
     assert dropout_p == 0
     return _flash(q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), softmax_scale, causal, window_size)
@@ -117,6 +117,7 @@ def _flash_attn_2(
 def _flash_attn_3(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, seqused_k=None,
     softmax_scale=None, causal=False, qv=None, q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1),
+    *, deterministic=False,
 ):  # fmt: skip
     assert all(unused is None for unused in (seqused_q, seqused_k, qv, q_descale, k_descale, v_descale))
     return _flash(q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), softmax_scale, causal, window_size)
