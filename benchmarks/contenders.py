@@ -1,6 +1,6 @@
 """The trainers that are compared. Each takes a workload and returns its measurements.
 
-All train bf16 base weights with LoRA on every linear layer, by AdamW at a constant rate with gradients clipped to 1.
+All train bf16 base weights with LoRA on every linear layer and expert, by AdamW at a constant rate with gradients clipped to 1.
 Each imports its own libraries, so that none is charged for another's memory.
 """
 
@@ -142,15 +142,18 @@ def compiled_peer(workload: Workload) -> Result:
 
 
 def matmul_limit(workload: Workload) -> Result:
-    """No trainer: the speed if only the frozen matmuls ran, forward and backward, at this device's best rate."""
+    """No trainer: the speed if only the frozen matmuls ran on distinct tokens, at this device's best rate."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(workload.model_folder))
     layer_weights = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            layer_weights += weight[0].numel() * model.config.num_experts_per_tok
     head_weights = model.get_output_embeddings().weight.numel()
     # Two operations per weight and token, once for the output and once for the input's gradient.
-    work = 4 * (layer_weights * workload.timed_tokens + head_weights * count_labels(workload.timed_samples))
+    work = 4 * (layer_weights * workload.distinct_timed_tokens + head_weights * count_labels(workload.timed_samples))
     rate = max(map(_matmul_rate, (4096, 8192) if DEVICE.type == "cuda" else (1024, 2048)))
     return {"tokens_per_second": workload.timed_tokens * rate / work, "gflops": rate / 1e9}
 
@@ -170,9 +173,9 @@ CONTENDERS: dict[str, Callable[[Workload], Result]] = {
 def _lora_config(workload: Workload) -> Any:
     from peft import LoraConfig
 
-    return LoraConfig(
-        r=workload.lora_rank, lora_alpha=workload.lora_alpha, target_modules="all-linear", task_type="CAUSAL_LM"
-    )
+    experts = ["experts.gate_up_proj", "experts.down_proj"] if workload.peer_experts else None
+    sizes: dict[str, Any] = {"r": workload.lora_rank, "lora_alpha": workload.lora_alpha}
+    return LoraConfig(**sizes, target_modules="all-linear", target_parameters=experts, task_type="CAUSAL_LM")
 
 
 def _load(workload: Workload, *, with_liger: bool = False) -> Any:
@@ -181,7 +184,8 @@ def _load(workload: Workload, *, with_liger: bool = False) -> Any:
     else:
         from transformers import AutoModelForCausalLM as AutoModel
 
-    return AutoModel.from_pretrained(workload.model_folder, dtype=torch.bfloat16).to(DEVICE)
+    options = {"experts_implementation": workload.peer_experts} if workload.peer_experts else {}
+    return AutoModel.from_pretrained(workload.model_folder, dtype=torch.bfloat16, **options).to(DEVICE)
 
 
 def _load_with_lora(workload: Workload, *, bf16_adapters: bool, with_liger: bool = False) -> Any:
@@ -209,9 +213,9 @@ def _backward_in_batches(
     model: Any, batch_size: int, summed_loss: Callable[..., torch.Tensor], samples: list[Sample]
 ) -> torch.Tensor:
     decoder, head = model.get_decoder(), model.get_output_embeddings()
-    label_count = count_labels(samples)
+    label_count, divisor = count_labels(samples), getattr(model.config, "logits_scaling", 1)
     total = torch.zeros((), device=DEVICE)
-    for batch in batched(samples, batch_size):
+    for batch in batched(sorted(samples, key=lambda sample: len(sample["labels"])), batch_size):
         # On the host, so that the device is not waited for.
         labels = _padded([sample["labels"] for sample in batch], IGNORE_INDEX, torch.device("cpu")).flatten()
         rows = (labels != IGNORE_INDEX).nonzero()[:, 0]
@@ -219,7 +223,8 @@ def _backward_in_batches(
         # No labelled token sees padding on its right, and without a mask attention takes its fastest kernel.
         ids = _padded([sample["input_ids"] for sample in batch], 0)
         hidden = decoder(input_ids=ids, use_cache=False).last_hidden_state.flatten(0, 1)
-        loss = summed_loss(hidden[rows], head.weight, targets) / label_count
+        hidden = hidden[rows] if divisor == 1 else hidden[rows] / divisor
+        loss = summed_loss(hidden, head.weight, targets) / label_count
         loss.backward()
         total += loss.detach()
     return total

@@ -32,12 +32,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sft", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="gsm8k_train.jsonl, or the folder that holds it")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    parser.add_argument("--peer-batch", type=int, default=1, help="samples in a micro-batch of the tuned peers")
+    parser.add_argument("--peer-experts", help="adapt experts too, and run them in the peers as grouped_mm or eager")
     contenders = [name for name in CONTENDERS if name != "liger-peer" or DEVICE.type == "cuda"]
     arguments = parse_arguments(parser, contenders, steps=8)
     try:
         workload = sft_workload(arguments.data, arguments.model, arguments.steps)
     except (ValueError, FileNotFoundError) as error:
         parser.error(str(error))
+    workload.peer_batch, workload.peer_experts = arguments.peer_batch, arguments.peer_experts
     sys.exit(0 if compare(workload, arguments.only, arguments.json) else 1)
 
 

@@ -4,6 +4,8 @@ import resource
 import sys
 import time
 from dataclasses import dataclass
+from itertools import pairwise
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -28,6 +30,8 @@ class Workload:
     learning_rate: float = 1e-4
     peer_batch: int = 1
     """Samples in a micro-batch of the tuned, compiled and Liger peers."""
+    peer_experts: str | None = None
+    """transformers' `experts_implementation`, for a model with experts."""
 
     @property
     def timed_samples(self) -> list[Sample]:
@@ -36,6 +40,12 @@ class Workload:
     @property
     def timed_tokens(self) -> int:
         return sum(len(sample["input_ids"]) for sample in self.timed_samples)
+
+    @property
+    def distinct_timed_tokens(self) -> int:
+        """Those that samples of a step begin with alike count once."""
+        steps = (sorted(sample["input_ids"] for sample in step) for step in self.steps[WARM_UP_STEPS:])
+        return self.timed_tokens - sum(len(commonprefix(pair)) for step in steps for pair in pairwise(step))
 
 
 def count_labels(samples: list[Sample]) -> int:
