@@ -10,7 +10,7 @@ from twinkle_mcore.data_format import IGNORE_INDEX
 
 
 class Metric:
-    """`accumulate` sees this rank's samples. Its keywords `loss_sum`, `loss_count` and `tokens` cover all ranks."""
+    """`accumulate` sees this rank's samples. The keywords `loss_sum`, `loss_count`, `tokens`, `flops` cover all."""
 
     require_predictions = False
     gather: Callable[[Any], list[Any]] = staticmethod(lambda value: [value])  # the model sets it: one per data rank
@@ -63,10 +63,11 @@ class TrainMetric(Metric):
 
     def reset(self) -> None:
         self._since = time.perf_counter()
-        self._tokens = self._steps = self._skipped = 0
+        self._tokens = self._flops = self._steps = self._skipped = 0
 
     def accumulate(self, inputs: Sequence[Mapping[str, Any]], outputs: Mapping[str, Any], **call: Any) -> None:
         self._tokens += call.get("tokens", 0)
+        self._flops += call.get("flops", 0)
         self._learning_rate = call.get("learning_rate", self._learning_rate)
 
     def record_step(self, *, grad_norm: float, learning_rate: float, skipped: bool, step: int) -> None:
@@ -86,6 +87,7 @@ class TrainMetric(Metric):
             "speed": self._steps / (now - self._since),
             "tokens": self._tokens,
             "tokens/s": self._tokens / (now - self._since),
+            "flops/s": self._flops / (now - self._since),
         }
 
 

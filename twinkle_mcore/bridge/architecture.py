@@ -144,12 +144,15 @@ class Architecture:
         widths = (*self._tp_widths().values(), (self.config.num_attention_heads + 2 * groups) * self.head_dim)
         return all(width % size == 0 for width in widths) and (groups % size == 0 or size % groups == 0)
 
-    def layer_pattern(self, mesh: DeviceMesh) -> str:
+    def chunk_layers(self, mesh: DeviceMesh) -> list[range]:
         """Layers that do not divide go to the earlier chunks, as the last one also has the head."""
         chunks = mesh.pp_world_size * mesh.vpp_size
         share, extra = divmod(len(self.layers), chunks)
-        patterns = map(self.options.pattern, self.layers)
-        return "|".join("".join(next(patterns) for _ in range(share + (chunk < extra))) for chunk in range(chunks))
+        starts = [chunk * share + min(chunk, extra) for chunk in range(chunks + 1)]
+        return list(map(range, starts, starts[1:]))
+
+    def layer_pattern(self, mesh: DeviceMesh) -> str:
+        return "|".join("".join(map(self.options.pattern, chunk)) for chunk in self.chunk_layers(mesh))
 
     def megatron_config(self, mesh: DeviceMesh, dtype: torch.dtype, recomputed_regions: tuple[str, ...]) -> StackConfig:
         config, options = self.config, self.options

@@ -15,7 +15,7 @@ from twinkle_mcore.trainer.recipe import Recipe, default_learning_rate
 
 SEVERAL = Parameter(consume_multiple=True)
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_LORA = ("lora_rank", "lora_alpha", "lora_targets", "lora_dropout")
+_LORA = ("lora_rank", "lora_alpha", "lora_targets", "lora_target_parameters", "lora_dropout")
 # Pairs that cannot go together. On the command line, either one displaces the other from a config file.
 EXCLUSIVE = (
     ("steps", "epochs"),
@@ -35,6 +35,8 @@ class TuningSettings:
     """Default: four times the rank."""
     lora_targets: Annotated[tuple[str, ...], SEVERAL] = ()
     """Module names, such as q_proj v_proj. Default: all-linear."""
+    lora_target_parameters: Annotated[tuple[str, ...], SEVERAL] = ()
+    """Stacked experts to adapt too, such as experts.gate_up_proj experts.down_proj."""
     lora_dropout: float | None = None
     """Dropout on the inputs of LoRA. Default: 0."""
     full: bool = False
@@ -55,6 +57,7 @@ class TuningSettings:
             "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
             "lora_dropout": dropout,
             "target_modules": "all-linear" if targets in ([], ["all-linear"]) else targets,
+            "target_parameters": sorted(set(_words(self.lora_target_parameters))) or None,
         }
 
 
@@ -125,6 +128,8 @@ class TrainSettings:
     """Passes over the data. Default: 1."""
     batch_size: int = 8
     """Samples per step, over all ranks."""
+    router_aux_loss_coef: float | None = None
+    """The weight of the loss that evens out the experts' load. Default: 0, unless the model's config asks for it."""
     precision: Precision = "auto"
     """What the model computes in; `no` is fp32, and `fp8` needs Transformer Engine."""
     seed: int = 42
@@ -154,6 +159,8 @@ class TrainSettings:
             if values[name] is not None:
                 positive_int(flag(name), values[name])
         _require(self.seed >= 0, "seed", "at least 0", self.seed)
+        if (coefficient := self.router_aux_loss_coef) is not None:
+            _require(0 <= coefficient < math.inf, "router_aux_loss_coef", "at least 0", coefficient)
         if not self.sources():
             raise ValueError("--data needs at least one file, folder or hub id.")
         self.reading.check()

@@ -15,7 +15,7 @@ from twinkle_mcore.runtime.hub import hub_name, locate
 from twinkle_mcore.trainer.reporters import check_reporters
 from twinkle_mcore.trainer.run_folder import RunFolder
 
-_LORA_FLAGS = {"r": "lora_rank", "target_modules": "lora_targets"}
+_LORA_FLAGS = {"r": "lora_rank", "target_modules": "lora_targets", "target_parameters": "lora_target_parameters"}
 
 
 def run_training(settings: TrainSettings) -> None:
@@ -62,6 +62,7 @@ def _identity(settings: TrainSettings) -> dict[str, Any]:
         "hold_out": held_out.hold_out,
         "batch_size": settings.batch_size,
         "seed": settings.seed,
+        "router_aux_loss_coef": settings.router_aux_loss_coef,
         "full": settings.tuning.full,
         **{_LORA_FLAGS.get(name, name): value for name, value in (settings.tuning.lora() or {}).items()},
         "lr": recipe.pop("learning_rate"),

@@ -13,6 +13,7 @@ from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.engine import scoring
 from twinkle_mcore.engine.batch import pack
 from twinkle_mcore.engine.expert_balance import AuxiliaryLoss, new_ledger, summed_over_ranks
+from twinkle_mcore.engine.flops import TrainingFlops
 from twinkle_mcore.engine.loss_inputs import LossKeywords
 from twinkle_mcore.engine.planner import Plan
 from twinkle_mcore.engine.routing import Routing
@@ -65,6 +66,7 @@ class PassOptions:
     head: HeadOptions
     dropout_seed: int | None
     return_logits: bool
+    flops: TrainingFlops
     auxiliary_loss: AuxiliaryLoss | None = None
 
 
@@ -80,6 +82,7 @@ class Call:
         self._ledgers = [new_ledger(batch, backbone, options.auxiliary_loss) for batch in self._batches]
         self.expert_sums: np.ndarray | None = None  # of `summed_over_ranks`, after `results`
         self._outputs: dict[int, dict[str, Tensor]] = {}
+        self._host_logits: dict[int, np.ndarray] = {}
         self._sums: dict[int, Tensor] = {}
         self._graphs: list[tuple[Tensor, dict[str, Tensor]]] = []
         self._losses: list[Tensor] = []
@@ -133,8 +136,9 @@ class Call:
 
     def _outputs_of(self, index: int, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
         outputs = scoring.whole_sample_outputs(self._batches[index], scores, self._backbone.groups.cp)
-        returned = ("logps", "predictions", "logits") if self._options.return_logits else ("logps", "predictions")
-        self._outputs[index] = {name: outputs[name].detach() for name in returned if name in outputs}
+        self._outputs[index] = {name: outputs[name].detach() for name in ("logps", "predictions") if name in outputs}
+        if self._options.return_logits and "logits" in outputs:
+            self._host_logits[index] = outputs["logits"].numpy(force=True)  # now, or they would pile up on the device
         return scoring.zero_loss(scores), outputs
 
     def _loss(
@@ -172,6 +176,8 @@ class Call:
         results: dict[int, SampleResult] = {}
         for index, outputs in self._outputs.items():
             own = {name: arrays[index, name] for name in outputs}
+            if index in self._host_logits:
+                own["logits"] = self._host_logits[index]
             for row, item in enumerate(self._micro_batches[index]):
                 results[item] = scoring.sample_result(self._batches[index].samples[row], row, own)
         speaks = mesh.tp_rank == mesh.cp_rank == 0 and mesh.pp_rank == mesh.pp_world_size - 1
@@ -182,7 +188,9 @@ class Call:
     def _own_totals(self, sums: Sequence[Any]) -> Totals:
         samples = [sample for batch in self._batches for sample in batch.samples]
         loss, units = (sum(float(pair[side]) for pair in sums) for side in (0, 1))
-        return Totals(loss, units, len(samples), sum(map(len, samples)), sum(len(s.targets) for s in samples))
+        labels = sum(len(sample.targets) for sample in samples)
+        flops = self._options.flops([length for sample in samples for length in sample.segment_lengths], labels)
+        return Totals(loss, units, len(samples), sum(map(len, samples)), labels, flops)
 
     def _agree_on_totals(self, own: Totals) -> Totals:
         error, self._error = self._error, None

@@ -27,6 +27,7 @@ class Totals:
     samples: int = 0
     tokens: int = 0
     labels: int = 0
+    flops: float = 0.0
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))

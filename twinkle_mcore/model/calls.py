@@ -11,7 +11,7 @@ from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.data_format import IGNORE_INDEX
 from twinkle_mcore.engine.call import Call, PassOptions, Summary, by_data_rank
 from twinkle_mcore.engine.loss_inputs import LossKeywords
-from twinkle_mcore.engine.memory import MemoryPolicy
+from twinkle_mcore.engine.memory.policy import MemoryPolicy
 from twinkle_mcore.engine.planner import plan_call
 from twinkle_mcore.engine.samples import Sample, read_samples, split_rows
 from twinkle_mcore.engine.scoring import SampleResult, Totals
@@ -99,18 +99,24 @@ def prepare(
     summaries = by_data_rank(summaries, backbone.mesh)
     _check_whole_batch(summaries, request.labels_shifted)
     lengths = [summary.lengths for summary in summaries]
-    plan = plan_call(lengths, backbone.mesh, memory.token_budget(), request.micro_batch_size)
+    logits = request.return_logits or slot.needs_logits
+    limits = memory.limits(slot.inventory, training=request.is_training, logits=logits)
+    most_samples = request.micro_batch_size
+    if logits:  # they are padded to a micro-batch's longest sample
+        fitting = max(1, limits.token_budget // max(length for own in lengths for length in own))
+        most_samples = min(fitting, most_samples or fitting)
+    plan = plan_call(lengths, backbone.mesh, limits.token_budget, most_samples)
     kept_batches = len(plan.micro_batches) if request.method == "forward" else 1
-    memory.choose_recompute(plan.most_tokens * kept_batches if request.is_training else 0)
+    memory.choose_recompute(limits, plan.most_tokens * kept_batches if request.is_training else 0)
     head = HeadOptions(
         temperature=request.temperature,
         entropy=getattr(slot.loss, "require_entropy", False),
         predictions=any(getattr(metric, "require_predictions", False) for metric in slot.metrics[request.is_training]),
-        logits=request.return_logits or getattr(slot.loss, "require_logits", False),
+        logits=logits,
     )
     dropout_seed = derive_seed(seed, slot.cur_step) if request.is_training else None
     weights = AdapterWeights() if request.disable_lora else slot.weights
-    options = PassOptions(weights, head, dropout_seed, request.return_logits, slot.auxiliary_loss())
+    options = PassOptions(weights, head, dropout_seed, request.return_logits, slot.flops, slot.auxiliary_loss())
     return Prepared(slot, Call(backbone, plan, samples, options), rows, keywords)
 
 

@@ -16,7 +16,8 @@ from twinkle_mcore.bridge.shards import Piece, counted_tiles
 from twinkle_mcore.checkpoint.assembly import assemble_all
 from twinkle_mcore.checkpoint.weights import holds_adapter, verify_checkpoint
 from twinkle_mcore.engine.loss_inputs import LossKeywords
-from twinkle_mcore.engine.memory import MemoryPolicy
+from twinkle_mcore.engine.memory.estimate import Setup
+from twinkle_mcore.engine.memory.policy import Limits, MemoryPolicy
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
 from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
@@ -26,6 +27,7 @@ from twinkle_mcore.loss import LOSSES
 from twinkle_mcore.metric import METRICS
 from twinkle_mcore.model import options
 from twinkle_mcore.model.calls import Prepared, Request, prepare
+from twinkle_mcore.model.rehearsal import rehearse, worst_micro_batches
 from twinkle_mcore.model.slot import Slot, StateOptions
 from twinkle_mcore.model.slots import Slots
 from twinkle_mcore.model.storage import Storage
@@ -108,11 +110,19 @@ class TwinkleModel:
                 self._backbone.randomize(self._seed)
         if self.device.type == "cpu":
             keep_freed_host_memory()
-        self._memory = MemoryPolicy(
-            self._backbone, budget, recompute_granularity, recompute_method or "uniform", recompute_num_layers or 1
-        )
         self._storage = Storage(self._backbone, folder, hub_name(model_id))
         self._slots = Slots(self._backbone, self._state_options, self._seed)
+        setup = Setup(
+            mesh=mesh,
+            device_type=self.device.type,
+            itemsize=self.dtype.itemsize,
+            distributed_optimizer=ddp_config.use_distributed_optimizer,
+            offload=offload_optimizer,
+            recompute_method=recompute_method or "uniform",
+            recompute_layers=recompute_num_layers or 1,
+            recomputed_regions=regions,
+        )
+        self._memory = MemoryPolicy(self._backbone, setup, self._slots.trained, budget, recompute_granularity)
         self._default_template: Template | None = None
         # By adapter name, from `forward` to `backward`. The totals come with `calculate_loss`.
         self._open_calls: dict[str, tuple[Prepared, Totals | None]] = {}
@@ -287,6 +297,13 @@ class TwinkleModel:
             prepared.call.backward(state.loss_scale.value)
         slot.count_backward(totals)
 
+    @watched()
+    def check_memory(self, sample_lengths: Sequence[int], *, adapter_name: str | None = None) -> None:
+        """Try the largest micro-batches that a call on samples of these lengths, over all ranks, could make."""
+        slot, _ = self._trainable(adapter_name)
+        for worst in worst_micro_batches(sample_lengths, self.device_mesh, self._limits(slot)):
+            rehearse(worst, slot, self._backbone, self._prepare)
+
     # The optimizer step. With gradient accumulation these act only at the end of a window.
 
     @watched()
@@ -443,7 +460,7 @@ class TwinkleModel:
             "model": f"{self.model_id} ({self.config.model_type}, {self._backbone.weight_count:,} weights)",
             "runs on": f"{self.device.type}, {self.device_mesh}, {str(self.dtype).removeprefix('torch.')}",
             **slot.summary(),
-            "token budget": self._memory.token_budget(),
+            "token budget": self._limits(slot).token_budget,
         }
         return "\n".join(f"{name}: {value}" for name, value in settings.items())
 
@@ -465,8 +482,10 @@ class TwinkleModel:
         self._default_template = self._default_template or Template(self._tokenizer_id)
         return self._default_template
 
+    def _limits(self, slot: Slot) -> Limits:
+        return self._memory.limits(slot.inventory, training=self._state_options.trainable, logits=slot.needs_logits)
+
     def _prepare(self, request: Request, slot: Slot) -> Prepared:
-        self._memory.trained_weights = self._slots.trained_weights()
         return prepare(request, slot, self._backbone, self._memory, lambda: self._template(slot), self._seed)
 
     def _continued(self, method: str, adapter_name: str | None) -> tuple[Prepared, Totals | None]:

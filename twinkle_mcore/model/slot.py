@@ -13,6 +13,8 @@ from twinkle_mcore.bridge.mappings import Kind
 from twinkle_mcore.bridge.shards import Piece, Shard, shapes_of
 from twinkle_mcore.bridge.sources import Source, fill_pieces
 from twinkle_mcore.engine.expert_balance import AuxiliaryLoss
+from twinkle_mcore.engine.flops import TrainingFlops
+from twinkle_mcore.engine.inventory import Inventory
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
 from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
@@ -42,6 +44,8 @@ class Slot:
         buffers = backbone.across_stages(shapes_of(shard for shard in self.shards if not shard.trainable))
         self.shapes = {name: shape for name, shape in (adapter or backbone).shapes.items() if name not in buffers}
         self.weight_count = sum(map(math.prod, self.shapes.values()))
+        self.inventory = Inventory(backbone.architecture, backbone.shapes, adapter.plan if adapter else None)
+        self.flops = TrainingFlops(self.inventory)
         self.loss: Callable[..., Any] = CrossEntropyLoss(reduction="sum")
         self.template: Any = None
         self.processor: Callable[[Any], Any] | None = None
@@ -96,6 +100,10 @@ class Slot:
         trial = optimizer.build([torch.zeros(1, 1)], [], torch.device("cpu"))
         if scheduler is not None:
             scheduler.build(trial, optimizer.min_lr)
+
+    @property
+    def needs_logits(self) -> bool:
+        return bool(getattr(self.loss, "require_logits", False))
 
     def auxiliary_loss(self) -> AuxiliaryLoss | None:
         if not self.aux_loss_coefficient:
@@ -153,7 +161,7 @@ class Slot:
     def record_call(
         self, is_training: bool, rows: Sequence[Mapping[str, Any]], outputs: Mapping[str, Any], totals: Totals
     ) -> None:
-        call = {"loss_sum": totals.loss, "loss_count": totals.divisor, "tokens": totals.tokens}
+        call = {"loss_sum": totals.loss, "loss_count": totals.divisor, "tokens": totals.tokens, "flops": totals.flops}
         if self.state is not None:
             call["learning_rate"] = self.state.learning_rate
         for metric in self.metrics[is_training]:

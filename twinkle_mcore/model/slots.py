@@ -8,6 +8,7 @@ from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.lora import LoraAdapter
 from twinkle_mcore.bridge.lora_config import LoraPlan, lora_config_from
 from twinkle_mcore.checkpoint.weights import saved_lora_config
+from twinkle_mcore.engine.inventory import Inventory
 from twinkle_mcore.model.slot import Slot, StateOptions
 from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.log import get_logger
@@ -37,9 +38,10 @@ class Slots:
     def has_adapter(self, name: str | None) -> bool:
         return bool(self._adapters) if name is None else name in self._adapters
 
-    def trained_weights(self) -> int:
-        slots = (slot for slot in (self.base, *self._adapters.values()) if slot.state is not None)
-        return sum(slot.weight_count for slot in slots)
+    def trained(self) -> tuple[Inventory, ...]:
+        """Of the slots that have training state, or will have at their first backward pass."""
+        slots = (self._adapters.values() or [self.base]) if self._options.trainable else ()
+        return tuple(slot.inventory for slot in slots)
 
     def create(self, name: str, source: Any, accumulation_steps: int) -> Slot:
         """A freshly initialized adapter, which is not part of the model until `add`."""

@@ -9,6 +9,7 @@ from twinkle_mcore.dataloader import DataLoader
 from twinkle_mcore.model import TwinkleModel
 from twinkle_mcore.runtime.groups import on_first_rank
 from twinkle_mcore.runtime.log import get_logger
+from twinkle_mcore.trainer.hardware import HardwareUse
 from twinkle_mcore.trainer.journal import Journal
 from twinkle_mcore.trainer.progress import progress
 from twinkle_mcore.trainer.recipe import Recipe
@@ -21,11 +22,17 @@ _LOGGED = {
     "learning rate": "learning_rate",
     "tokens": "tokens",
     "tokens/s": "tokens_per_second",
+    **{name: name for name in ("expert_load_max", "expert_load_min", "idle_experts", "aux_loss")},
 }
+# A CPU would take long over the worst case, and the system, not torch, ends a process that is out of memory there.
+_TRIED_FIRST = ("cuda", "npu")
 
 
 class Task(Protocol):
-    """Both methods are collective, and return `loss` and whatever else should be logged, the same on every rank."""
+    """Training and evaluating are collective, and return `loss` and what else is logged, the same on every rank."""
+
+    def heaviest_lengths(self, loader: DataLoader) -> list[int]:
+        """Of the samples in the largest batch that the loader could make."""
 
     def add_gradients(self, batch: Any) -> dict[str, float]: ...
 
@@ -54,6 +61,9 @@ class Trainer:
         self._saved_best: int | None = None  # the journal's best, once its checkpoint has been started
         recipe.apply(model, times.steps)
         get_logger().info("Training for %d steps.\n%s", times.steps, model.get_train_configs())
+        if model.device.type in _TRIED_FIRST:
+            model.check_memory(task.heaviest_lengths(loader))
+        self._hardware = HardwareUse(model.device, model.dtype)
 
     def resume(self, step: int) -> None:
         position = self._model.resume_from_checkpoint(self._run.checkpoint(step))
@@ -103,7 +113,8 @@ class Trainer:
         self._model.clip_grad_and_step(self._recipe.max_grad_norm)
         self.step += 1
         metrics = self._model.calculate_metric(is_training=True)
-        logged = {name: metrics[theirs] for theirs, name in _LOGGED.items()}
+        logged = {name: metrics[theirs] for theirs, name in _LOGGED.items() if theirs in metrics}
+        logged |= self._hardware.read(metrics["flops/s"])
         skipped = bool(metrics["skipped steps"])
         return {"step": self.step, "epoch": epoch, **results, **logged, "skipped": skipped, "time": time.time()}
 

@@ -1,5 +1,6 @@
 """Supervised fine-tuning as a task for the loop, and scoring a model on labelled rows."""
 
+import heapq
 import math
 from typing import Any
 
@@ -20,6 +21,9 @@ class Supervised:
     def __init__(self, model: TwinkleModel, held_out: Any = None) -> None:
         self._model, self._held_out = model, held_out
         model.add_metric("Accuracy", is_training=False)
+
+    def heaviest_lengths(self, loader: DataLoader) -> list[int]:
+        return heapq.nlargest(loader.batch_size, loader.dataset.lengths().tolist())
 
     def add_gradients(self, batch: Any) -> dict[str, float]:
         return {"loss": self._model.forward_backward(inputs=batch, labels_shifted=True)["loss"]}
