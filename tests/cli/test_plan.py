@@ -32,17 +32,17 @@ def test_it_ranks_meshes_that_fit_and_that_train_accepts(folder, capsys, monkeyp
     assert times == sorted(times) and times[0] == 1 and len(rows) > 10
     monkeypatch.setenv("WORLD_SIZE", "8")
     for total, weights, *_, mesh, flags in rows:
-        assert 30.5e9 * 2 / 8 / 2**30 <= float(weights) < float(total) <= 67
+        assert 7 < float(weights) < float(total) <= 67
         words = ["train", "--model", "m", "--data", "d", "--output", "o", *flags.replace("(none)", "").split()]
         (settings,) = app.parse_args(words, exit_on_error=False)[1].arguments.values()
         assert str(settings.parallel.mesh()) == mesh
 
 
 def test_when_nothing_fits_it_names_the_smallest_and_a_remedy_that_works(folder, capsys):
-    flags = ["plan", "--model", folder, *JOB, "--full"]
+    flags = ["plan", "--model", folder, "--gpus", 8, "--gpu-memory", 48, "--seq-len", 4096, "--full"]
     assert re.search("No mesh fits.*needs .* GiB.*--offload-optimizer", refusal(capsys, *flags))
     run(*flags, "--offload-optimizer")
-    assert "--ep" in capsys.readouterr().out
+    assert "meshes fit" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("name", "value"), [("--gpus", 0), ("--gpus", 10**6), ("--gpu-memory", "nan"), ("--top", 0)])

@@ -9,11 +9,13 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
-from tests.cli.helpers import refusal, run
+from tests.cli.helpers import refusal, rows_of, run
 from tests.support.commands import SAMPLE, logged, start, succeed, train_flags
-from tests.support.models import REAL_MODEL, assert_same_tensors, chat_model_folder
+from tests.support.models import REAL_MODEL, assert_same_tensors, chat_model_folder, model_folder
 from twinkle_mcore.template import Template
+from twinkle_mcore.trainer.hardware import published_flops
 from twinkle_mcore.verify import oracle
 
 
@@ -62,6 +64,34 @@ def test_the_adapter_the_schedule_and_the_mix_follow_their_flags(tmp_path):
     assert trained == {"q_proj", "v_proj", "up_proj"}
 
 
+def test_experts_on_a_mesh_with_their_loss_their_load_and_lora(tmp_path):
+    model = model_folder("granitemoe", vocab_size=257)
+    AutoTokenizer.from_pretrained(chat_model_folder()).save_pretrained(model)
+    flags = ["train", "--model", model, "--data", SAMPLE, "--steps", 2, "--batch-size", 4, "--precision", "no"]
+    flags += ["--lora-target-parameters", "experts.gate_up_proj,experts.down_proj", "--router-aux-loss-coef", 0.1]
+    run(*flags, "--output", tmp_path / "alone")
+    succeed(start(*flags, "--output", tmp_path / "mesh", "--ep", 2, "--etp", 2, ranks=4))
+    for name in ("loss", "grad_norm", "aux_loss", "expert_load_max", "expert_load_min"):
+        assert logged(tmp_path / "mesh", name) == pytest.approx(logged(tmp_path / "alone", name), rel=1e-4)
+    trained = oracle.trained_tensors(oracle.load_reference(model, tmp_path / "mesh"))
+    assert sum(bool(tensor.any()) for name, tensor in trained.items() if ".experts." in name) == 8
+
+
+def test_the_worst_case_is_tried_first_and_the_hardware_is_logged(tmp_path, monkeypatch):
+    tried = []
+    monkeypatch.setattr("twinkle_mcore.trainer.loop._TRIED_FIRST", ("cpu",))
+    monkeypatch.setattr("twinkle_mcore.model.megatron.rehearse", lambda worst, *_: tried.append(worst.tokens))
+    monkeypatch.setattr("twinkle_mcore.trainer.hardware.peak_flops", lambda *_: 1e9)
+    run(*train_flags(tmp_path, "--steps", 1, "--batch-size", 2, "--full"))
+    rows = Template(chat_model_folder()).batch_encode(map(json.loads, SAMPLE.read_text().splitlines()))
+    assert tried == [sum(sorted(row["length"] for row in rows)[-2:])]
+    (row,), weights = rows_of(tmp_path), oracle.load_reference(chat_model_folder()).num_parameters()
+    assert 4 * weights < row["mfu"] * 1e9 / row["tokens_per_second"] < 12 * weights
+    assert 0.1 < row["peak_memory_gib"] < 16
+    names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA A10G", "NVIDIA A100 MIG 1g")
+    assert list(map(published_flops, names)) == [989e12, 756e12, 312e12, None, None]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -72,6 +102,8 @@ def test_the_adapter_the_schedule_and_the_mix_follow_their_flags(tmp_path):
         (["--lora-rank", 0], "--lora-rank"),
         (["--lora-alpha", 0], "--lora-alpha"),
         (["--lora-targets", "nothing"], "nothing"),
+        (["--lora-target-parameters", "experts.down_proj"], "experts.down_proj"),
+        (["--router-aux-loss-coef", 0.1], "no experts"),
         (["--warmup", 2.5], "--warmup"),
         (["--min-lr", 1], "--min-lr"),
         (["--report-to", "mlflow"], "mlflow"),

@@ -79,7 +79,7 @@ def _held_and_predicted(folder, cases):
         tensors += [value for state in slot.state.optimizer.state.values() for value in state.values()]
         own = estimate_of(model).by_stage(0, False)[mesh.pp_rank]
         results.append([(size_of(tensors), own.weights + own.state)])
-        if mesh.pp_world_size == mesh.fsdp_world_size == 1:
+        if lora:
             results[-1].append(kept_per_token(model))
     return results
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -17,8 +17,7 @@ from twinkle_mcore.runtime.mesh import DeviceMesh
 type Shapes = Mapping[str, tuple[int, ...]]
 
 
-@dataclass(frozen=True)
-class Count:
+class Count(NamedTuple):
     """Elements, by whether TP cuts them. Those of experts are also shared out by EP, and cut by the experts' TP."""
 
     cut: int = 0
@@ -26,8 +25,9 @@ class Count:
     experts_cut: int = 0
     experts_whole: int = 0
 
-    def __add__(self, other: "Count") -> "Count":
-        return Count(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+    @classmethod
+    def total(cls, counts: Iterable["Count"]) -> Self:
+        return cls(*map(sum, zip(*counts, strict=True)))
 
     def on_rank(self, mesh: DeviceMesh, sharers: int = 1, expert_sharers: int = 1) -> float:
         experts = (self.experts_cut / mesh.etp_world_size + self.experts_whole) / mesh.ep_world_size
@@ -45,13 +45,13 @@ class _Tensor(NamedTuple):
     is_trained: bool
     lora_rank: int
 
-    def count(self, cut: int, whole: int = 0) -> Count:
+    def _elements(self, cut: int, whole: int = 0) -> Count:
         if self.kind is Kind.EXPERTS:
             return Count(experts_cut=cut, experts_whole=whole)
         return Count(whole=cut + whole) if self.replicated else Count(cut, whole)
 
     def weights(self) -> Count:
-        return self.count(math.prod(self.shape))
+        return self._elements(math.prod(self.shape))
 
     def trained(self) -> Count:
         if not self.lora_rank:
@@ -59,7 +59,7 @@ class _Tensor(NamedTuple):
         b, a = (math.prod(self.shape[:-2]) * self.lora_rank * side for side in self.shape[-2:])
         if self.kind is Kind.EMBEDDING:
             return Count(whole=a + b)
-        return self.count(a, b) if self.cut_by_inputs else self.count(b, a)
+        return self._elements(a, b) if self.cut_by_inputs else self._elements(b, a)
 
 
 class Linears(NamedTuple):
@@ -87,8 +87,8 @@ class Block:
     def of(cls, tensors: Sequence[_Tensor]) -> Self:
         linears = [tensor for tensor in tensors if tensor.kind is Kind.LINEAR and len(tensor.shape) == 2]
         return cls(
-            sum(map(_Tensor.weights, tensors), Count()),
-            sum(map(_Tensor.trained, tensors), Count()),
+            Count.total(map(_Tensor.weights, tensors)),
+            Count.total(map(_Tensor.trained, tensors)),
             Linears.of([tensor for tensor in linears if not (tensor.replicated or tensor.cut_by_inputs)], 0),
             Linears.of([tensor for tensor in linears if tensor.cut_by_inputs], 1),
             Linears.of([tensor for tensor in linears if tensor.replicated], 0),

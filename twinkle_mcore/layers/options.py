@@ -21,7 +21,7 @@ class Mixer:
         return {}
 
     def kept_channels(self) -> int | None:
-        """How many values a token keeps here for the backward pass, over all TP ranks. None is as many as attention."""
+        """How many values a token keeps here for the backward pass, over all TP ranks. None where it attends."""
         return None
 
 

@@ -1,6 +1,7 @@
 """Rank the meshes of a job from a model's config: which fit, and which should be quickest."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -14,6 +15,7 @@ from twinkle_mcore.runtime.mesh import DeviceMesh
 
 # Round figures for a current data-centre GPU. Only their ratios matter, and only to the order of the meshes.
 _FLOPS, _BYTES_IN_A_NODE, _BYTES_BETWEEN_NODES, _BYTES_TO_THE_HOST = 400e12, 200e9, 40e9, 20e9
+_BYTES_ON_THE_DEVICE, _SECONDS_TO_START_A_LAYER = 2e12, 2e-4
 _FEWEST_TOKENS_PER_CP_RANK = 1024
 
 
@@ -28,6 +30,12 @@ class Workload:
     itemsize: int = 2
     offload: bool = False
 
+    @functools.cached_property
+    def sample_flops(self) -> tuple[float, float]:
+        """Of one sample in all the layers, and in the head."""
+        flops = TrainingFlops(self.inventory)
+        return flops([self.seq_len], 0), flops([], self.seq_len)
+
 
 class Candidate:
     """What the engine would do with the workload on this mesh."""
@@ -37,7 +45,7 @@ class Candidate:
         estimate = MemoryEstimate(setup, work.inventory, [work.inventory])
         limits = Limits(estimate, work.device_bytes)
         self._work, self.mesh, self._rows = work, mesh, work.batch_size // mesh.data_world_size
-        plan = plan_call([[work.seq_len] * self._rows] * mesh.data_world_size, mesh, limits.token_budget, None)
+        plan = plan_call([[work.seq_len] * self._rows], mesh, limits.token_budget, None)
         self.tokens, self.micro_batches = plan.most_tokens, len(plan.micro_batches)
         self.recompute = limits.recomputes(self.tokens)
         self.memory: Footprint = estimate.peak(self.tokens, self.recompute)
@@ -45,13 +53,21 @@ class Candidate:
 
     def cost(self) -> float:
         """A step's arithmetic, traffic and pipeline bubble, as if none of them overlapped."""
-        work, mesh, flops = self._work, self.mesh, TrainingFlops(self._work.inventory)
-        passes = 3 if self.recompute else 2
-        arithmetic = flops([work.seq_len], work.seq_len) * work.batch_size / mesh.world_size / _FLOPS
+        work, mesh, passes = self._work, self.mesh, 3 if self.recompute else 2
+        stages, layers = mesh.pp_world_size, len(work.inventory.layers)
+        in_layers, in_head = work.sample_flops
         if self.recompute:
-            arithmetic *= 3 / 2 if work.inventory.is_lora else 4 / 3
-        bubble = 1 + (mesh.pp_world_size - 1) / self.micro_batches
-        return (arithmetic + passes * self._activation_traffic()) * bubble + self._weight_traffic(passes)
+            in_layers *= 3 / 2 if work.inventory.is_lora else 4 / 3
+        busiest = max(-(-layers // stages) * in_layers / layers, layers // stages * in_layers / layers + in_head)
+        arithmetic = busiest * work.batch_size * stages / mesh.world_size / _FLOPS
+        blocks = [*work.inventory.layer_blocks(), work.inventory.head]
+        weights = Count.total(block.weights for block in blocks).on_rank(mesh) / stages
+        trained = Count.total(block.trained for block in blocks).on_rank(mesh) / stages
+        # However few tokens a micro-batch has, it starts each layer, reads its weights and adds to its fp32 gradients.
+        touched = passes * work.itemsize * weights + 8 * trained
+        fixed = touched / _BYTES_ON_THE_DEVICE + passes * _SECONDS_TO_START_A_LAYER * layers / stages
+        busy = arithmetic + fixed * self.micro_batches + passes * self._activation_traffic()
+        return busy * (1 + (stages - 1) / self.micro_batches) + self._weight_traffic(passes, weights, trained)
 
     def _activation_traffic(self) -> float:
         """Seconds in one pass over a stage."""
@@ -68,13 +84,8 @@ class Candidate:
                 seconds += self._send(routed, ep, ep * etp) + self._send(routed * etp, etp, etp)
         return seconds / mesh.pp_world_size * work.itemsize * self._rows * work.seq_len / cp
 
-    def _weight_traffic(self, passes: int) -> float:
+    def _weight_traffic(self, passes: int, weights: float, trained: float) -> float:
         work, mesh = self._work, self.mesh
-        blocks = [*work.inventory.layer_blocks(), work.inventory.head]
-        weights, trained = (
-            sum((getattr(block, name) for block in blocks), Count()).on_rank(mesh) / mesh.pp_world_size
-            for name in ("weights", "trained")
-        )
         stage, fsdp = mesh.world_size // mesh.pp_world_size, mesh.fsdp_world_size
         replicas, gathered = stage // mesh.tp_world_size, 0.0
         if fsdp > 1:

@@ -1,5 +1,6 @@
 """Bytes on a rank for each token that its TP group holds, following what the layers and kernels keep."""
 
+import functools
 from typing import NamedTuple
 
 from twinkle_mcore.engine.inventory import Block, Inventory, Layer
@@ -18,14 +19,16 @@ class Usage(NamedTuple):
 class Activations:
     """Experts are taken to be evenly loaded."""
 
-    def __init__(self, inventory: Inventory, mesh: DeviceMesh, itemsize: int) -> None:
+    def __init__(self, inventory: Inventory, mesh: DeviceMesh, itemsize: int, recomputed: tuple[str, ...]) -> None:
         self._inventory, self._architecture, self._mesh = inventory, inventory.architecture, mesh
         self._options, self._itemsize = self._architecture.options, itemsize
         self._hidden = self._architecture.config.hidden_size
         self._token_share = 1 / mesh.tp_world_size if mesh.sequence_parallel or self._options.experts else 1
         self.stream = self._hidden * self._token_share * itemsize  # between two layers
+        usage_of = functools.cache(lambda layer: self._of_layer(layer, recomputed))
+        self.layers = list(map(usage_of, inventory.layers))
 
-    def of_layer(self, layer: Layer, recomputed_regions: tuple[str, ...] = ()) -> Usage:
+    def _of_layer(self, layer: Layer, recomputed_regions: tuple[str, ...]) -> Usage:
         tp, size = self._mesh.tp_world_size, self._itemsize
         projected = layer.attention.widening.channels / tp * size
         core = self._attention_core(layer) * size
@@ -61,8 +64,11 @@ class Activations:
         key_value = self._inventory.key_value_channels(layer.mixer)
         projected, output = block.widening.channels, block.narrowing.channels
         if layer.mixer is not None:
-            # The projections, and about as much that is made from them.
-            return (2 * projected + (cp - 1) * key_value) / tp
+            if (own := layer.mixer.kept_channels()) is not None:
+                return (own - output * block.narrowing.keep_input) / tp
+            # Queries and keys that are put together from the projections; values that are a view of them.
+            keys = key_value - output
+            return (keys + (cp * key_value if cp > 1 else projected) + output * (not block.narrowing.keep_input)) / tp
         gate = projected - output - key_value
         sharers = max(1, tp // self._architecture.kv_heads)
         keys = key_value * sharers * cp if cp > 1 else key_value * sharers / 2

@@ -1,6 +1,5 @@
 """The peak memory of a training step on each pipeline stage, for an optimizer with Adam's two moments."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +15,7 @@ _ACCELERATOR_HEAD_TILE = (4096, 32768)
 _GATHERED_BLOCKS = 3  # under FSDP: the one in use, the next, and the buffer in which that arrives
 # Whole fp32 logits: the head's, the stream's and the padded ones, what a loss makes of them, and their gradients.
 _LOGIT_COPIES = 6
+_CPU_OVERHEAD = 64 * 2**20  # measured: the matmul library's scratch space, and holes in the heap
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class MemoryEstimate:
 
     def __init__(self, setup: Setup, running: Inventory, trained: Sequence[Inventory], logits: bool = False) -> None:
         self.setup = setup
-        activations = Activations(running, setup.mesh, setup.itemsize)
+        activations = Activations(running, setup.mesh, setup.itemsize, setup.recomputed_regions)
         self._stages = [
             _Stage(setup, rank, running, trained, activations, logits) for rank in range(setup.mesh.pp_world_size)
         ]
@@ -57,7 +57,10 @@ class MemoryEstimate:
     def by_stage(self, tokens: int, recompute: bool) -> list[Footprint]:
         """For micro-batches of this many tokens, all labelled, and enough of them to fill a pipeline."""
         own_tokens = tokens / self.setup.mesh.cp_world_size
-        return [Footprint(stage.weights, stage.state, stage.working(own_tokens, recompute)) for stage in self._stages]
+        overhead = _CPU_OVERHEAD * (self.setup.device_type == "cpu")
+        return [
+            Footprint(own.weights, own.state, own.working(own_tokens, recompute) + overhead) for own in self._stages
+        ]
 
     def peak(self, tokens: int, recompute: bool) -> Footprint:
         return max(self.by_stage(tokens, recompute), key=sum)
@@ -84,22 +87,20 @@ class _Stage:
         self._is_fsdp = mesh.fsdp_world_size > 1
         self._fsdp_sharers = (mesh.fsdp_world_size, mesh.expert_data_world_size) if self._is_fsdp else (1, 1)
 
-        weights = sum((block.weights for block in self._blocks(running)), Count())
+        weights = Count.total(block.weights for block in self._blocks(running))
         self.weights = weights.on_rank(mesh, *self._fsdp_sharers) * setup.itemsize
         self.state = sum(map(self._state_of, trained))
         self._per_token = {flag: self._layers(activations, flag) for flag in (False, True)}
         logit_bytes = logits * _LOGIT_COPIES * _FP32 * architecture.config.vocab_size * mesh.cp_world_size
         self._head_per_token = activations.of_head() + logit_bytes
         # Elements: the largest block, and the embedding and head; then those of them that are trained.
-        blocks, ends = dict.fromkeys(self._layer_blocks(running)), self._ends(running)
-        self._block, self._root = (
-            max(b.weights.on_rank(mesh) for b in blocks),
-            sum(b.weights.on_rank(mesh) for b in ends),
-        )
+        blocks = self._layer_blocks(running)
+        self._block = max(block.weights.on_rank(mesh) for block in blocks)
+        self._root = sum(block.weights.on_rank(mesh) for block in self._ends(running))
         self._trained_block = max(block.trained.on_rank(mesh) for block in blocks)
         scatters = setup.distributed_optimizer and mesh.data_world_size * mesh.cp_world_size > 1 and not self._is_fsdp
-        copied = sum((block.trained for block in self._blocks(running)), Count()).on_rank(mesh)
-        self._copied_by_gloo = _FP32 * copied if scatters and setup.device_type == "cpu" else 0
+        copied = self._blocks(running) if scatters and setup.device_type == "cpu" else ()
+        self._copied_by_gloo = _FP32 * sum(block.trained.on_rank(mesh) for block in copied)
         self._trained_head = running.head.trained.on_rank(mesh) * self._is_last
         self._trained_embedding = running.embedding.trained.on_rank(mesh) * self._is_first
 
@@ -141,9 +142,8 @@ class _Stage:
     def _layers(self, activations: Activations, recompute: bool) -> tuple[float, float]:
         """Bytes a token that all the stage's layers keep, and the most that one backward pass adds."""
         setup, kept, passing = self._setup, 0.0, 0.0
-        usage_of = functools.cache(lambda layer: activations.of_layer(layer, setup.recomputed_regions))
         for chunk in self._chunks:
-            usages = [usage_of(self._running.layers[layer]) for layer in chunk]
+            usages = activations.layers[chunk.start : chunk.stop]
             # A group of layers is recomputed together, and keeps only its input.
             count, group = 0, 1
             if recompute:
@@ -157,7 +157,7 @@ class _Stage:
 
     def _state_of(self, inventory: Inventory) -> float:
         setup, mesh = self._setup, self._mesh
-        trained = sum((block.trained for block in self._blocks(inventory)), Count())
+        trained = Count.total(block.trained for block in self._blocks(inventory))
         if self._is_fsdp and not inventory.is_lora:
             held = owned = trained.on_rank(mesh, *self._fsdp_sharers)
         else:
