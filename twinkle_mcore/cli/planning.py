@@ -52,7 +52,8 @@ def run_planning(settings: "PlanSettings") -> None:
 
 
 def _print_table(candidates: list[Candidate]) -> None:
-    rows, quickest = [(*_COLUMNS, "mesh", "flags for train")], candidates[0].cost()
+    rows: list[tuple[str, ...]] = [(*_COLUMNS, "mesh", "flags for train")]
+    quickest = candidates[0].cost()
     for each in candidates:
         sizes = (f"{size / _GIB:.1f}" for size in (each.memory.total, *each.memory))
         choices = str(each.tokens), "full" if each.recompute else "none", f"{each.cost() / quickest:.2f}x"

@@ -41,7 +41,9 @@ def train(
     saved = run.saved_steps() if settings.resume else []
     if finished and finished not in saved:
         raise ValueError(f"The run in {run.path} has finished and kept no checkpoint of its end (see --save-every).")
-    options = settings.parallel.model_options() | {"router_aux_loss_coef": settings.router_aux_loss_coef}
+    options: dict[str, Any] = settings.parallel.model_options() | {
+        "router_aux_loss_coef": settings.router_aux_loss_coef
+    }
     model = MegatronModel(settings.model, mixed_precision=settings.precision, **options)
     if (lora := settings.tuning.lora()) is not None:
         model.add_adapter_to_model("default", lora)

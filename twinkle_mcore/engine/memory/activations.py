@@ -71,7 +71,7 @@ class Activations:
             return (keys + (cp * key_value if cp > 1 else projected) + output * (not block.narrowing.keep_input)) / tp
         gate = projected - output - key_value
         sharers = max(1, tp // self._architecture.kv_heads)
-        keys = key_value * sharers * cp if cp > 1 else key_value * sharers / 2
+        keys = key_value * sharers * cp if cp > 1 else key_value * sharers // 2
         # Without CP the values are a view of the projections, which so stay.
         stays = cp == 1 or self._options.qk_norm
         return (stays * projected * sharers + output * (2 - block.narrowing.keep_input) + keys + 2 * gate) / tp
