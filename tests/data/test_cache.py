@@ -74,6 +74,12 @@ def test_one_rank_of_a_node_encodes_for_all(chatml, batches):
     assert sorted(counts) == [0, 0, 8] and list(rows) == [chatml.encode(ROWS[-1])] * 3
 
 
+def test_whole_batches_may_be_dropped(chatml):
+    assert list(encoded(chatml, *[{}] * 4, *ROWS[:4], *[{}] * 8, *ROWS[4:], skip_bad_rows=True)) == [
+        chatml.encode(row) for row in ROWS
+    ]
+
+
 def test_a_damaged_entry_is_written_again(chatml, cache_folder):
     encoded(chatml, *ROWS)
     (entry,) = cache_folder.glob("*.arrow")

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from importlib.metadata import version
+from itertools import accumulate
 from pathlib import Path
 
 import datasets
@@ -28,7 +30,10 @@ _SCHEMA = pa.schema({"row": pa.int64(), "side": pa.int8(), "turn": pa.int32(), "
 class EncodedTable(Table):
     def __init__(self, source: Table, encoder: RowEncoder, entries: pa.Table) -> None:
         self._source, self._encoder = source, encoder
-        self._ids, self._labels = entries["ids"], entries["labels"]
+        self._ids = entries["ids"]
+        # Indexing a whole column would walk through its chunks for every entry.
+        self._chunks = list(zip(entries["ids"].chunks, entries["labels"].chunks, strict=True))
+        self._chunk_starts = [0, *accumulate(len(ids) for ids, _ in self._chunks)]
         self._turns = entries["turn"].to_numpy()
         firsts = np.flatnonzero(entries["side"].to_numpy() == 0)
         self._bounds = np.append(firsts, len(entries))
@@ -48,7 +53,8 @@ class EncodedTable(Table):
         return pc.list_value_length(self._ids).to_numpy()
 
     def _tokens(self, entry: int) -> Tokens:
-        ids, labels = (column[entry].values.to_numpy() for column in (self._ids, self._labels))
+        chunk = bisect_right(self._chunk_starts, entry) - 1
+        ids, labels = (lists[entry - self._chunk_starts[chunk]].values.to_numpy() for lists in self._chunks[chunk])
         return Tokens(ids, labels, int(self._turns[entry]))
 
 
