@@ -18,7 +18,6 @@ from tests.support.models import (
     build,
     chat_model_folder,
     config_of,
-    everywhere,
     expected,
     model_folder,
     train,
@@ -136,12 +135,6 @@ def test_an_adapter_that_was_made_on_the_language_model_alone_loads(tmp_path):
     reference.save_pretrained(tmp_path)
     logps = [oracle.row_logps(reference, row).detach() for row in CALLS[1]]
     assert compare.logp_error(logps_of(build(base, tmp_path), CALLS[1]), logps) < compare.FP32_TOLERANCE
-
-
-def test_lora_on_stacked_experts_and_the_router():
-    base = model_folder("qwen3_5_moe")
-    parameters = ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]
-    assert_matches_oracle(base, adapter_folder(base, target_parameters=parameters, **everywhere(base)), CALLS[1:])
 
 
 def test_random_weights_leave_no_gated_delta_layer_silent(tmp_path):

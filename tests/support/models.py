@@ -53,7 +53,7 @@ _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
 # With narrower heads, the norm after the delta rule magnifies fp32 rounding up to the tolerance, in the oracle too.
 _DELTA = {
     **{"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 36, "linear_value_head_dim": 20},
-    **{"full_attention_interval": 2, "head_dim": 16},
+    **{"full_attention_interval": 2, "head_dim": 16, "rms_norm_eps": 1e-4},
 }
 _DELTA_MOE = _DELTA | {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": None}
 _DELTA_MOE |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 24}
@@ -117,10 +117,13 @@ def adapter_folder(model, seed=0, **settings):
 
 
 def everywhere(model):
-    """Settings for LoRA on every linear layer and expert, which PEFT's 'all-linear' alone is not for Granite."""
-    if read_config(model).model_type == "granitemoe":
-        return {"target_parameters": ["router.weight", "experts.gate_up_proj", "experts.down_proj"]}
-    return {"exclude_modules": r".*(vision_tower|visual).*"} if read_config(model).model_type in _WRAPPERS else {}
+    """Settings for LoRA on every linear layer and expert, which PEFT's 'all-linear' alone is not for every family."""
+    family = read_config(model).model_type
+    settings = {"exclude_modules": r".*(vision_tower|visual).*"} if family in _WRAPPERS else {}
+    if family.startswith(("granitemoe", "qwen3_5_moe")):
+        router = "router" if family == "granitemoe" else "mlp.gate"
+        settings["target_parameters"] = [f"{router}.weight", "experts.gate_up_proj", "experts.down_proj"]
+    return settings
 
 
 def build(model, adapter=None, **options):
