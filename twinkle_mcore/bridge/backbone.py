@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from twinkle_mcore.bridge.architecture import Architecture
 from twinkle_mcore.bridge.mappings import Kind
-from twinkle_mcore.bridge.model_weights import ModelWeights
+from twinkle_mcore.bridge.model_weights import ModelWeights, open_tensors
 from twinkle_mcore.bridge.shards import Piece, Shard, shapes_of
 from twinkle_mcore.bridge.sites import sites_of
 from twinkle_mcore.bridge.sources import Generated, fill_pieces
@@ -20,9 +20,9 @@ from twinkle_mcore.layers.experts import Experts
 from twinkle_mcore.layers.model import PackedModel
 from twinkle_mcore.layers.rotary import Rotary
 from twinkle_mcore.layers.stack import stack_spec
-from twinkle_mcore.runtime.groups import MeshGroups
+from twinkle_mcore.runtime.groups import LoneGroups, MeshGroups
 from twinkle_mcore.runtime.log import get_logger
-from twinkle_mcore.runtime.megatron_shim import point_megatron_at
+from twinkle_mcore.runtime.megatron_shim import megatron_on_host, point_megatron_at
 from twinkle_mcore.runtime.messages import gather_values, together
 from twinkle_mcore.runtime.seeds import seeded_generator
 
@@ -44,7 +44,8 @@ class Backbone:
         if architecture.options.experts:
             # Without it each TP rank would send the same tokens to the experts.
             self.mesh = replace(self.mesh, sequence_parallel=True)
-        point_megatron_at(self.device)
+        if self.device.type != "meta":
+            point_megatron_at(self.device)
         self.config = architecture.megatron_config(self.mesh, dtype, recomputed_regions)
         self.collection = _megatron_groups(groups)
         self.rotary = Rotary(architecture.config, architecture.options, architecture.head_dim, self.device)
@@ -55,6 +56,12 @@ class Backbone:
         self.dtypes = self.across_stages({p.name: s.parameter.dtype for s in self.shards for p in s.parts})
         self.weight_count = sum(map(math.prod, self.shapes.values()))
 
+    @classmethod
+    def outline(cls, architecture: Architecture) -> "Backbone":
+        """The whole model, uncut and without memory. It needs no device and no other rank."""
+        with megatron_on_host():
+            return cls(architecture, LoneGroups(), torch.float32)
+
     def across_stages[T](self, own: dict[str, T]) -> dict[str, T]:
         return {name: value for stage in gather_values(own, self.groups.host_pp) for name, value in stage.items()}
 
@@ -62,7 +69,8 @@ class Backbone:
         return [shard.stored(self.mesh) for shard in self.shards]
 
     def open_weights(self, folder: Path) -> ModelWeights:
-        weights = ModelWeights(folder, self.architecture, self.shapes)
+        files = open_tensors(folder, lambda: self.outline(self.architecture))
+        weights = ModelWeights(files, self.architecture, self.shapes)
         weights.check_tied_head(tile for piece in self.pieces() for tile in piece.tiles())
         return weights
 

@@ -13,6 +13,9 @@ from torch import Tensor
 
 type Shapes = Mapping[str, tuple[int, ...]]
 
+# Small enough for malloc to reuse its memory, where a larger block would be faulted in afresh each time.
+BAND_BYTES = 8 << 20
+
 
 class Run(NamedTuple):
     """Consecutive rows of a Hugging Face tensor that are consecutive in the local one too."""
@@ -76,6 +79,13 @@ class Tile(NamedTuple):
 
 def whole_box(shape: Sequence[int]) -> Box:
     return Box(0, 0, math.prod(shape[:-1]), shape[-1]) if len(shape) > 1 else Box(0, 0, math.prod(shape), 1)
+
+
+def bands(box: Box, itemsize: int) -> Iterator[Box]:
+    """The box in pieces of whole rows."""
+    step = max(1, BAND_BYTES // max(1, box.columns * itemsize))
+    for row in range(box.row, box.row + box.rows, step):
+        yield box._replace(row=row, rows=min(step, box.row + box.rows - row))
 
 
 def tiles_of(parts: Sequence[Part], local_shape: Sequence[int], values: Tensor, start: int = 0) -> Iterator[Tile]:

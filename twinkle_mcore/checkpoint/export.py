@@ -14,7 +14,6 @@ from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.lora import LoraAdapter
 from twinkle_mcore.bridge.mappings import Kind
 from twinkle_mcore.bridge.shards import Piece, counted_tiles
-from twinkle_mcore.bridge.sources import STORED_TYPES
 from twinkle_mcore.bridge.stored_names import StoredLayout
 from twinkle_mcore.checkpoint.assembly import assemble, assemble_all
 from twinkle_mcore.checkpoint.manifest import FileRecord
@@ -78,7 +77,7 @@ def model_export(
     carried = weights.carried if weights else []
     if weights is not None:
         shapes |= {name: weights.files.shapes[name] for name in carried}
-        dtypes |= {name: STORED_TYPES[weights.files.dtypes[name]] for name in carried}
+        dtypes |= {name: weights.files.dtypes[name] for name in carried}
 
     def describe(folder: Path) -> None:
         config = copy.deepcopy(architecture.whole_config)
@@ -99,7 +98,8 @@ def model_export(
                     base = next(tensors)
                     yield from (merged(output, base, stored.first_row, trained, targets) for output in outputs[name])
             if weights is not None:
-                yield from map(weights.files.whole, carried)
+                yield from (tile.values for name in carried for tile in weights.files.in_bands(name))
+                weights.close()
 
         tiles = [own for tile in counted_tiles(backbone.pieces(), backbone.mesh) for own in layout.split(tile)]
         return _written_by_first_rank(

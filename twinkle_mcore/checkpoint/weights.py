@@ -58,6 +58,6 @@ def open_adapter_weights(folder: Path, adapter: LoraAdapter, backbone: Backbone)
     for shard in (shard for site in backbone.sites for shard in site.shards.values()) if stored else ():
         for tile in shard.stored(backbone.mesh).tiles():
             name = stored.get(tile.name)
-            if name and (files.shapes[name] != tile.shape or not files.matches(tile, name)):
+            if name and not files.matches(tile, name):
                 raise ValueError(f"{folder} holds a {tile.name} that differs from this base model's.")
     return files

@@ -2,24 +2,60 @@
 
 import json
 import math
+import os
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from twinkle_mcore.bridge.sources import INDEX_FILE, STORED_TYPES, WEIGHTS_FILE
+from twinkle_mcore.bridge.raw_reads import bytes_of
+from twinkle_mcore.bridge.sources import INDEX_FILE, TYPE_NAMES, WEIGHTS_FILE
 from twinkle_mcore.bridge.tiles import Shapes
 from twinkle_mcore.checkpoint.manifest import FileRecord
 from twinkle_mcore.runtime.watchdog import note_progress
 
 type Types = torch.dtype | Mapping[str, torch.dtype]  # for all tensors, or by name
 
-_TYPE_NAMES = {dtype: name for name, dtype in STORED_TYPES.items()}
 _BLOCK_ELEMENTS = 4 << 20
+_WORTH_A_THREAD, _WRITE_BACK_EVERY = 1 << 20, 64 << 20  # bytes
 MAX_FILE_BYTES = 5 * 10**9
+
+
+class RecordedFile:
+    """A new file that keeps its own checksum, and reaches the disk while it is written instead of at the end."""
+
+    def __init__(self, path: Path) -> None:
+        self._file, self._worker = path.open("wb"), ThreadPoolExecutor(1)
+        self.record, self._handed_over = FileRecord(0, 0), 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self._worker.shutdown()
+        self._file.close()
+
+    def write(self, data: bytes | memoryview) -> None:
+        size, checksum = self.record
+        pending = self._worker.submit(zlib.crc32, data, checksum) if len(data) >= _WORTH_A_THREAD else None
+        try:
+            self._file.write(data)
+        finally:  # The caller may free the memory as soon as this returns.
+            checksum = pending.result() if pending else zlib.crc32(data, checksum)
+        self.record = FileRecord(size + len(data), checksum)
+        if size - self._handed_over >= _WRITE_BACK_EVERY and hasattr(os, "posix_fadvise"):
+            # Starts writing the new pages out. Those that are out already are freed, and so reused while warm.
+            self._worker.submit(os.posix_fadvise, self._file.fileno(), 0, size, os.POSIX_FADV_DONTNEED)
+            self._handed_over = size
+        note_progress()
+
+    def flush(self) -> None:
+        self._file.flush()
 
 
 def type_of(name: str, dtypes: Types) -> torch.dtype:
@@ -27,26 +63,26 @@ def type_of(name: str, dtypes: Types) -> torch.dtype:
 
 
 def write_tensors(path: Path, shapes: Shapes, dtypes: Types, tensors: Iterator[Tensor]) -> FileRecord:
-    """Take one tensor from `tensors` for each entry of `shapes`, in order."""
+    """`tensors` gives each entry of `shapes` in order, whole or in consecutive pieces."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, shape in shapes.items():
         dtype = type_of(name, dtypes)
         start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, end]}
+        header[name] = {"dtype": TYPE_NAMES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    opening = struct.pack("<Q", len(text)) + text
-    checksum = zlib.crc32(opening)
-    with path.open("wb") as file:
-        file.write(opening)
+    with RecordedFile(path) as file:
+        file.write(struct.pack("<Q", len(text)) + text)
         for name, shape in shapes.items():
-            for block in next(tensors).detach().reshape(math.prod(shape)).split(_BLOCK_ELEMENTS):
-                data = block.to("cpu", type_of(name, dtypes)).contiguous().view(torch.uint8).numpy().data
-                file.write(data)
-                checksum = zlib.crc32(data, checksum)
-                note_progress()
-    return FileRecord(len(opening) + end, checksum)
+            left = math.prod(shape)
+            while left:
+                piece = next(tensors).detach().reshape(-1)
+                for block in piece.split(_BLOCK_ELEMENTS) if len(piece) else ():
+                    file.write(bytes_of(block.to("cpu", type_of(name, dtypes)).contiguous()))
+                left -= len(piece)
+                assert left >= 0, f"{name} was given more than its {shape}"
+    return file.record
 
 
 def write_model_files(folder: Path, shapes: Shapes, dtypes: Types, tensors: Iterator[Tensor]) -> dict[str, FileRecord]:

@@ -147,3 +147,14 @@ class MeshGroups:
             mesh=torch.tensor(ranks).view(-1, self.fsdp.size()),
             mesh_dim_names=("replicate", "shard"),
         )
+
+
+class LoneGroups(MeshGroups):
+    """For a model that is built only to be looked at. Every group is this process alone, outside any job."""
+
+    def __init__(self) -> None:
+        self.mesh, self.device = DeviceMesh(), torch.device("meta")
+        self._alone = dist.ProcessGroup(dist.HashStore(), 0, 1)
+
+    def __getattr__(self, name: str) -> dist.ProcessGroup:
+        return self._alone

@@ -10,7 +10,7 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -138,15 +138,35 @@ def _torch_for(device: torch.device) -> Any:
     return _Overlay(torch, cuda=_Overlay(torch.get_device_module(device), **replacements), **factories)
 
 
+def _namespaces_with_torch() -> list[dict[str, Any]]:
+    spaces = (vars(module) for name, module in list(sys.modules.items()) if name.startswith("megatron.core"))
+    return [space for space in spaces if isinstance(space.get("torch"), ModuleType | _Overlay)]
+
+
+@contextlib.contextmanager
+def megatron_on_host() -> Iterator[None]:
+    """Build modules without touching an accelerator, and leave Megatron as it was for the models that use one."""
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher as Dispatcher
+
+    before, stream = [(space, space["torch"]) for space in _namespaces_with_torch()], Dispatcher.cuda_dtoh_stream
+    try:
+        for space, _ in before:
+            space["torch"] = _torch_for(torch.device("cpu"))
+        yield
+    finally:
+        Dispatcher.cuda_dtoh_stream = stream
+        for space, own in before:
+            space["torch"] = own
+
+
 def point_megatron_at(device: torch.device) -> None:
     """Make the loaded megatron-core modules allocate on `device`. Call it again after importing more of them."""
     from megatron.core import parallel_state
     from megatron.core.tensor_parallel import layers
     from megatron.core.tensor_parallel import random as megatron_random
 
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.core") and isinstance(vars(module).get("torch"), ModuleType | _Overlay):
-            vars(module)["torch"] = _torch_for(device)
+    for space in _namespaces_with_torch():
+        space["torch"] = _torch_for(device)
     if device.type != "cuda":
         layers.linear_with_grad_accumulation_and_async_allreduce.warned = True  # about a CUDA setting
         _adapt_dispatcher()

@@ -1,0 +1,1 @@
+"""Megatron's distributed checkpoint: its files, its keys, and the Hugging Face tensors in it."""
