@@ -16,7 +16,7 @@ from torch import Tensor
 from twinkle_mcore.bridge.raw_reads import Extent, read_box
 from twinkle_mcore.bridge.shards import Piece
 from twinkle_mcore.bridge.tiles import Box, Shapes, Tile, bands, whole_box
-from twinkle_mcore.runtime.files import read_json
+from twinkle_mcore.runtime.files import shard_names
 from twinkle_mcore.runtime.watchdog import note_progress
 
 WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -156,11 +156,7 @@ class TensorFiles(StoredTensors):
             return cls([folder / WEIGHTS_FILE])
         if not (folder / INDEX_FILE).is_file():
             raise FileNotFoundError(f"{folder} has no {WEIGHTS_FILE} or {INDEX_FILE}; only safetensors weights load.")
-        weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-        names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-        if not names or any(Path(name).name != name for name in names):
-            raise ValueError(f"The weight_map of {folder / INDEX_FILE} must name files in its own folder.")
-        return cls([folder / name for name in names])
+        return cls([folder / name for name in shard_names(folder / INDEX_FILE)])
 
     def fill(self, tile: Tile) -> None:
         # A whole tensor may be asked for in another shape that has the same elements.

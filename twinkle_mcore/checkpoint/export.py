@@ -1,7 +1,7 @@
 """Weights as the files that PEFT and transformers read."""
 
 import copy
-import shutil
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +13,21 @@ from torch import Tensor
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.lora import LoraAdapter
 from twinkle_mcore.bridge.mappings import Kind
+from twinkle_mcore.bridge.megatron_format.origin import read_origin
 from twinkle_mcore.bridge.shards import Piece, counted_tiles
 from twinkle_mcore.bridge.stored_names import StoredLayout
 from twinkle_mcore.checkpoint.assembly import assemble, assemble_all
+from twinkle_mcore.checkpoint.description import (
+    ADAPTER_WEIGHTS,
+    GENERATION_CONFIG,
+    copy_files,
+    public_name,
+)
 from twinkle_mcore.checkpoint.manifest import FileRecord
 from twinkle_mcore.checkpoint.merging import merged
-from twinkle_mcore.checkpoint.writer import write_model_files, write_tensors
-from twinkle_mcore.runtime.hub import PROCESSOR_FILES
-
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+from twinkle_mcore.checkpoint.model_card import write_model_card
+from twinkle_mcore.checkpoint.writer import widest_first, write_model_files, write_tensors
+from twinkle_mcore.runtime.hub import PROCESSOR_FILES, hub_name
 
 type Records = dict[str, FileRecord]
 
@@ -30,6 +36,14 @@ type Records = dict[str, FileRecord]
 class Export:
     describe: Callable[[Path], None]  # writes the small files, on the first rank
     write: Callable[[Path, dist.ProcessGroup], Records]  # on every rank
+
+
+def base_name(model_id: str | os.PathLike[str], folder: Path) -> str:
+    """How an export names this model: by its hub id if it has one, and a converted folder as its source."""
+    origin = read_origin(folder)
+    if origin and (not os.path.isabs(origin.model) or os.path.isdir(origin.model)):
+        return origin.model
+    return public_name(hub_name(model_id))
 
 
 def _written_by_first_rank(
@@ -43,11 +57,15 @@ def _written_by_first_rank(
             pass
 
 
-def adapter_export(backbone: Backbone, adapter: LoraAdapter, pieces: Sequence[Piece], base_name: str) -> Export:
+def adapter_export(
+    backbone: Backbone, adapter: LoraAdapter, pieces: Sequence[Piece], source: Path, name: str
+) -> Export:
     def describe(folder: Path) -> None:
         config = copy.deepcopy(adapter.plan.config)
-        config.base_model_name_or_path, config.task_type, config.inference_mode = base_name, "CAUSAL_LM", True
+        config.base_model_name_or_path, config.task_type, config.inference_mode = name, "CAUSAL_LM", True
         config.save_pretrained(str(folder))
+        copy_files(source, folder, [GENERATION_CONFIG])
+        write_model_card(folder, backbone.architecture, name, adapter.plan, merged=False)
 
     def write(folder: Path, group: dist.ProcessGroup) -> Records:
         def write_file(tensors: Iterator[Tensor]) -> Records:
@@ -61,7 +79,7 @@ def adapter_export(backbone: Backbone, adapter: LoraAdapter, pieces: Sequence[Pi
 
 
 def model_export(
-    backbone: Backbone, source: Path, adapter: LoraAdapter | None = None, adapter_pieces: Sequence[Piece] = ()
+    backbone: Backbone, adapter: LoraAdapter | None, adapter_pieces: Sequence[Piece], source: Path, source_name: str
 ) -> Export:
     """The base model in the form in which it came. The adapter is merged into a copy of each tensor."""
     architecture, weights = backbone.architecture, backbone.source
@@ -69,8 +87,7 @@ def model_export(
     untie = backbone.tied and adapter is not None and adapter.plan.changes_any(head, embedding)
     whole_shapes = {head: backbone.shapes[embedding], **backbone.shapes}
     layout = weights.layout if weights else StoredLayout(architecture.family.stored, whole_shapes)
-    # Wider types come first, so that every tensor is aligned in its file.
-    held = sorted(backbone.shapes, key=lambda name: -backbone.dtypes[name].itemsize)
+    held = list(widest_first(backbone.shapes, backbone.dtypes))
     outputs = {name: (name, head) if untie and name == embedding else (name,) for name in held}
     shapes = layout.shapes(output for name in held for output in outputs[name])
     dtypes = {own.name: backbone.dtypes[name] for name in held for out in outputs[name] for own in layout.stored[out]}
@@ -84,9 +101,9 @@ def model_export(
         for own in (config, config.get_text_config()):
             own.dtype, own.tie_word_embeddings = backbone.dtype, backbone.tied and not untie
         config.save_pretrained(folder)
-        for name in ("generation_config.json", *PROCESSOR_FILES):
-            if (source / name).is_file():
-                shutil.copyfile(source / name, folder / name)
+        copy_files(source, folder, [GENERATION_CONFIG, *PROCESSOR_FILES])
+        plan = adapter.plan if adapter else None
+        write_model_card(folder, architecture, source_name if weights else "", plan, merged=True)
 
     def write(folder: Path, group: dist.ProcessGroup) -> Records:
         trained = assemble_all(counted_tiles(adapter_pieces, backbone.mesh), adapter.shapes, group) if adapter else {}

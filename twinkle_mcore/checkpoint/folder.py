@@ -11,7 +11,8 @@ from pathlib import Path
 from twinkle_mcore.checkpoint.manifest import MANIFEST_FILE, FileRecord, read_manifest, write_manifest
 from twinkle_mcore.runtime.files import flush_to_disk
 
-_INCOMPLETE, _COMPLETE = ".incomplete", ".complete"
+INCOMPLETE, _COMPLETE = ".incomplete", ".complete"
+MODEL_CARD = "README.md"
 _MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors")
 
 
@@ -30,13 +31,15 @@ def begin(destination: Path) -> Path:
     """Return an empty folder in which to write the checkpoint."""
     check_destination(destination)
     finish_interrupted_save(destination)
-    staging = destination / _INCOMPLETE if destination.exists() else _hidden_beside(destination)
+    staging = destination / INCOMPLETE if destination.exists() else _hidden_beside(destination)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     return staging
 
 
 def commit(staging: Path, destination: Path, known: Mapping[str, FileRecord]) -> None:
+    if (destination / MODEL_CARD).exists() and MODEL_CARD not in _own_files(destination):
+        (staging / MODEL_CARD).unlink(missing_ok=True)
     write_manifest(staging, known)
     for path in (*staging.rglob("*"), staging):
         flush_to_disk(path)
@@ -50,7 +53,7 @@ def finish_interrupted_save(destination: Path) -> None:
     if not complete.is_dir():
         return
     if new := read_manifest(complete):
-        for name in read_manifest(destination).keys() - new.keys():
+        for name in _own_files(destination) - new.keys():
             (destination / name).unlink(missing_ok=True)
         for name in (*new, MANIFEST_FILE):
             if (complete / name).exists():
@@ -70,15 +73,22 @@ def remove(folder: Path) -> None:
 def remove_own_files(folder: Path) -> None:
     """Delete the checkpoint in a folder, and leave everything else there."""
     finish_interrupted_save(folder)
-    for name in (*read_manifest(folder), MANIFEST_FILE):
+    for name in (*_own_files(folder), MANIFEST_FILE):
         (folder / name).unlink(missing_ok=True)
 
 
+def _own_files(folder: Path) -> set[str]:
+    """A model card that has been edited is the user's."""
+    listed, card = read_manifest(folder), folder / MODEL_CARD
+    edited = card.is_file() and FileRecord.of(card) != listed.get(MODEL_CARD)
+    return listed.keys() - [MODEL_CARD] * edited
+
+
 def _hidden_beside(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}{_INCOMPLETE}")
+    return folder.with_name(f".{folder.name}{INCOMPLETE}")
 
 
 def remove_leftovers(parent: Path) -> None:
     """Delete what killed saves and removals left among a folder of checkpoints."""
-    for path in parent.glob(f".*{_INCOMPLETE}"):
+    for path in parent.glob(f".*{INCOMPLETE}"):
         shutil.rmtree(path, ignore_errors=True)

@@ -1,14 +1,17 @@
 """Open saved weights and check them against a model, before anything in the model changes."""
 
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from peft import LoraConfig
 
+from twinkle_mcore.bridge.architecture import Architecture
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.lora import LoraAdapter
 from twinkle_mcore.bridge.lora_config import PEFT_PREFIX, LoraPlan, lora_config_from
 from twinkle_mcore.bridge.sources import TensorFiles
-from twinkle_mcore.checkpoint.export import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from twinkle_mcore.bridge.tiles import Tile
+from twinkle_mcore.checkpoint.description import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from twinkle_mcore.checkpoint.folder import finish_interrupted_save
 from twinkle_mcore.checkpoint.manifest import verify_files
 from twinkle_mcore.checkpoint.state import STATE_FOLDER, TRAINER_STATE
@@ -38,8 +41,16 @@ def saved_lora_config(folder: Path) -> LoraConfig:
     return lora_config_from(read_json(folder / ADAPTER_CONFIG), saved=True)
 
 
-def open_adapter_weights(folder: Path, adapter: LoraAdapter, backbone: Backbone) -> TensorFiles:
-    saved = LoraPlan(saved_lora_config(folder), backbone.architecture)
+def held_tiles(backbone: Backbone, name: str) -> Iterator[Tile]:
+    """What this rank has of a base tensor."""
+    shards = (shard for site in backbone.sites for shard in site.shards.values())
+    return (tile for shard in shards for tile in shard.stored(backbone.mesh).tiles() if tile.name == name)
+
+
+def open_adapter_weights(
+    folder: Path, adapter: LoraAdapter, architecture: Architecture, base_tiles: Callable[[str], Iterable[Tile]]
+) -> TensorFiles:
+    saved = LoraPlan(saved_lora_config(folder), architecture)
     files = TensorFiles([folder / ADAPTER_WEIGHTS])
     # PEFT stores the base embedding or head beside its LoRA factors, in case the vocabulary was resized.
     copies = {f"{PEFT_PREFIX}{name.removesuffix('.weight')}.base_layer.weight": name for name in adapter.plan.targets}
@@ -54,10 +65,7 @@ def open_adapter_weights(folder: Path, adapter: LoraAdapter, backbone: Backbone)
                 f"{folder} scales {name} by {scale} but this adapter by {target.scale}: "
                 "lora_alpha, alpha_pattern or use_rslora differ."
             )
-    stored = {base: name for name, base in copies.items() if name in files.shapes}
-    for shard in (shard for site in backbone.sites for shard in site.shards.values()) if stored else ():
-        for tile in shard.stored(backbone.mesh).tiles():
-            name = stored.get(tile.name)
-            if name and not files.matches(tile, name):
-                raise ValueError(f"{folder} holds a {tile.name} that differs from this base model's.")
+    for name, base in copies.items():
+        if name in files.shapes and not all(files.matches(tile, name) for tile in base_tiles(base)):
+            raise ValueError(f"{folder} holds a {base} that differs from this base model's.")
     return files

@@ -62,6 +62,11 @@ def type_of(name: str, dtypes: Types) -> torch.dtype:
     return dtypes if isinstance(dtypes, torch.dtype) else dtypes[name]
 
 
+def widest_first(shapes: Shapes, dtypes: Mapping[str, torch.dtype]) -> dict[str, tuple[int, ...]]:
+    """In this order, every tensor is aligned in its file."""
+    return {name: shapes[name] for name in sorted(shapes, key=lambda name: -dtypes[name].itemsize)}
+
+
 def write_tensors(path: Path, shapes: Shapes, dtypes: Types, tensors: Iterator[Tensor]) -> FileRecord:
     """`tensors` gives each entry of `shapes` in order, whole or in consecutive pieces."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}

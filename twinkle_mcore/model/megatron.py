@@ -14,6 +14,8 @@ from twinkle_mcore.bridge.architecture import Architecture, read_config
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.shards import Piece, counted_tiles
 from twinkle_mcore.checkpoint.assembly import assemble_all
+from twinkle_mcore.checkpoint.description import add_stop_tokens
+from twinkle_mcore.checkpoint.export import base_name
 from twinkle_mcore.checkpoint.weights import holds_adapter, verify_checkpoint
 from twinkle_mcore.engine.loss_inputs import LossKeywords
 from twinkle_mcore.engine.memory.estimate import Setup
@@ -36,7 +38,7 @@ from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.components import build_component, find_class
 from twinkle_mcore.runtime.device import compute_dtype, keep_freed_host_memory, select_device
 from twinkle_mcore.runtime.groups import MeshGroups
-from twinkle_mcore.runtime.hub import hub_name, resolve_model
+from twinkle_mcore.runtime.hub import resolve_model
 from twinkle_mcore.runtime.mesh import DeviceMesh
 from twinkle_mcore.runtime.messages import together, value_from
 from twinkle_mcore.runtime.watchdog import watched
@@ -110,7 +112,7 @@ class TwinkleModel:
                 self._backbone.randomize(self._seed)
         if self.device.type == "cpu":
             keep_freed_host_memory()
-        self._storage = Storage(self._backbone, folder, hub_name(model_id))
+        self._storage = Storage(self._backbone, folder, base_name(model_id, folder))
         self._slots = Slots(self._backbone, self._state_options, self._seed)
         setup = Setup(
             mesh=mesh,
@@ -393,7 +395,9 @@ class TwinkleModel:
 
         def save_tokenizer(folder: Path) -> None:
             with contextlib.suppress(FileNotFoundError):  # a model may come without one
-                self._template(slot).save(folder)
+                template = self._template(slot)
+                template.save(folder)
+                add_stop_tokens(folder, getattr(template, "stop_token_ids", ()), self._backbone.architecture.config)
 
         self._storage.save(
             slot,

@@ -1,5 +1,6 @@
 """A model's slots by adapter name."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.bridge.lora import LoraAdapter
 from twinkle_mcore.bridge.lora_config import LoraPlan, lora_config_from
+from twinkle_mcore.checkpoint.serving import Serving
 from twinkle_mcore.checkpoint.weights import saved_lora_config
 from twinkle_mcore.engine.inventory import Inventory
 from twinkle_mcore.model.slot import Slot, StateOptions
@@ -61,6 +63,9 @@ class Slots:
         slot.set_accumulation(accumulation_steps)
         if self._options.trainable:
             slot.training_state()
+            serving = Serving.of(adapter.plan, self._backbone.architecture.whole_config.model_type)
+            if advice := serving.advice():
+                get_logger().log(logging.WARNING if serving.obstacles else logging.INFO, advice)
         slot.fill(adapter.initial_factors(self._seed), only=adapter.factor_shards)
         return slot
 

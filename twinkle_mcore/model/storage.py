@@ -1,5 +1,6 @@
 """Saving and loading one slot."""
 
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -53,9 +54,9 @@ class Storage:
         if copies:
             pieces = [piece.holding(piece.values.to("cpu", copy=True)) for piece in pieces]
         if slot.adapter is not None and not merge:
-            files = export.adapter_export(backbone, slot.adapter, pieces, self._base_name)
+            files = export.adapter_export(backbone, slot.adapter, pieces, self._base_folder, self._base_name)
         else:
-            files = export.model_export(backbone, self._base_folder, slot.adapter, pieces)
+            files = export.model_export(backbone, slot.adapter, pieces, self._base_folder, self._base_name)
         if with_state:
             training = slot.training_state()
             rounded = slot.adapter is None and backbone.dtype != torch.float32
@@ -84,7 +85,8 @@ class Storage:
                 saved.check(slot.optimizer.name, slot.scheduler.name if slot.scheduler else None)
             if slot.adapter is None:
                 return self._backbone.open_weights(folder), saved
-            return weights.open_adapter_weights(folder, slot.adapter, self._backbone), saved
+            base_tiles = functools.partial(weights.held_tiles, self._backbone)
+            return weights.open_adapter_weights(folder, slot.adapter, self._backbone.architecture, base_tiles), saved
 
         files, saved = together("checking a checkpoint", self._group, open_files)
 

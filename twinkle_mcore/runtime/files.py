@@ -31,3 +31,12 @@ def replace_text(path: Path, text: str) -> None:
     draft.write_text(text, encoding="utf-8")
     flush_to_disk(draft)
     draft.replace(path)
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that a safetensors index lists."""
+    weight_map = read_json(index).get("weight_map")
+    names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    if not names or any(Path(name).name != name for name in names):
+        raise ValueError(f"The weight_map of {index} must name files in its own folder.")
+    return names

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 # A multimodal model cannot be served without those of these that it has.
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
-_DESCRIPTION_FILES = [
+DESCRIPTION_FILES = [
     "config.json",
     "adapter_config.json",
     "generation_config.json",
@@ -108,11 +108,11 @@ def _resolve_remote(source: str, name: str, weights: bool) -> Path:
         _ask_hugging_face(name)  # Outside the lock, or the ranks would wait for a silent hub one after another.
     fetch = _fetch_from_hugging_face if source == "hf" else _fetch_from_modelscope
     with _download_lock(f"{source}/{name}"):
-        return _fetch_with_weights(fetch, name) if weights else fetch(name, _DESCRIPTION_FILES)
+        return _fetch_with_weights(fetch, name) if weights else fetch(name, DESCRIPTION_FILES)
 
 
 def _fetch_with_weights(fetch: Callable[[str, list[str]], Path], name: str) -> Path:
-    folder = fetch(name, [*_DESCRIPTION_FILES, *_SINGLE_WEIGHT_FILES, _SHARD_INDEX])
+    folder = fetch(name, [*DESCRIPTION_FILES, *_SINGLE_WEIGHT_FILES, _SHARD_INDEX])
     if any((folder / file).exists() for file in _SINGLE_WEIGHT_FILES):
         return folder
     if not (folder / _SHARD_INDEX).exists():

@@ -25,6 +25,7 @@ class Drafter:
         self._model_id = model_id
         self._renderer = Renderer(tokenizer, enable_thinking)
         self._span_finder = SpanFinder(self._renderer, tokenizer)
+        self.stop_tokens = self._span_finder.stop_tokens()
         sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
         added = tokenizer.added_tokens_decoder.values() if sanitizes else ()
         self._escaped = [token.content for token in added if token.special]

@@ -37,6 +37,11 @@ class SpanFinder:
         self._syntax = TurnSyntax(renderer, tokenizer)
         self._eos: str | None = tokenizer.eos_token
 
+    def stop_tokens(self) -> list[str]:
+        """Those with which a trained turn can end."""
+        stops = (self._syntax.answer_stop, self._syntax.call_stop)
+        return [token for inner, final in stops for token in (final or inner or self._eos, inner) if token]
+
     def render(self, chat: Chat) -> Rendered:
         """The template's text for the whole chat, and the assistant's spans in it."""
         text, quotes = self._quote_finder.render(chat)

@@ -151,6 +151,11 @@ class Template:
         labels = [IGNORE_INDEX] * (len(prompt) - 1) + completion + [IGNORE_INDEX]
         return Tokens(np.array(prompt + completion), np.array(labels)).feature(fields)
 
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens with which the assistant is trained to end a turn."""
+        return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(self._drafter.stop_tokens)))
+
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write the tokenizer files and the chat template in use."""
         self.tokenizer.save_pretrained(os.fspath(directory))
