@@ -247,7 +247,8 @@ def _refuse_if_set(config: PreTrainedConfig, names: tuple[str, ...]) -> None:
     settings = config.to_dict()
     for name in names:
         if settings.get(name):
-            raise ValueError(f"The config sets {name}={settings[name]!r}, which is not implemented.")
+            hint = " `twinkle-mcore convert` dequantizes block-FP8." if name == "quantization_config" else ""
+            raise ValueError(f"The config sets {name}={settings[name]!r}, which is not implemented.{hint}")
 
 
 def _check_divides(name: str, size: int, total: int, what: str) -> None:

@@ -86,7 +86,7 @@ def push(folder: str | os.PathLike[str], target: str, *, public: bool = False) -
             else f"{target} exists and is not private, so nothing was sent. Pass --public, or choose another name."
         )
     if stale := [name for name in _DECISIVE if name in present and name not in names]:
-        raise FileExistsError(f"{target} has a {stale[0]} that could be loaded in place of this. Choose another name.")
+        raise FileExistsError(f"{target} has {stale[0]}, which could be loaded in place of this. Choose another name.")
     with _reported(hub.title, target):
         hub.upload(path, [glob.escape(name) for name in names])
     return names
@@ -115,5 +115,5 @@ def _reported(hub: str, target: str) -> Iterator[None]:
         yield
     except Exception as error:  # The two clients' errors share no narrower base.
         raise OSError(
-            f"Could not push to {target}: {first_line(error)} Check that you are logged in to {hub} and may write there."
+            f"Could not push to {target}: {first_line(error)} (Are you logged in to {hub}, with write access?)"
         ) from None

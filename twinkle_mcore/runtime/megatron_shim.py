@@ -145,13 +145,19 @@ def _namespaces_with_torch() -> list[dict[str, Any]]:
 
 @contextlib.contextmanager
 def megatron_on_host() -> Iterator[None]:
-    """Build modules without touching an accelerator, and leave Megatron as it was for the models that use one."""
+    """Build modules with no accelerator and no other rank, and leave Megatron as it was for the models that train."""
     from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher as Dispatcher
 
     before, stream = [(space, space["torch"]) for space in _namespaces_with_torch()], Dispatcher.cuda_dtoh_stream
+    alone = _Overlay(
+        torch.distributed,
+        get_rank=lambda group=None: 0,
+        get_world_size=lambda group=None: 1,
+        is_initialized=lambda: True,
+    )
     try:
         for space, _ in before:
-            space["torch"] = _torch_for(torch.device("cpu"))
+            space["torch"] = _Overlay(_torch_for(torch.device("cpu")), distributed=alone)
         yield
     finally:
         Dispatcher.cuda_dtoh_stream = stream

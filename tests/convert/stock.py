@@ -1,0 +1,131 @@
+"""Models made of nothing but megatron-core's own modules, saved and loaded by its own code."""
+
+import argparse
+import contextlib
+import dataclasses
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from transformers import AutoConfig
+
+from twinkle_mcore.runtime.groups import join_job
+from twinkle_mcore.runtime.megatron_shim import point_megatron_at
+
+PADDED_VOCABULARY = 256
+
+
+def join(**sizes):
+    join_job(torch.device("cpu"))
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(**sizes)
+    point_megatron_at(torch.device("cpu"))
+    tensor_parallel.get_cuda_rng_tracker().fork = contextlib.nullcontext  # for a dropout of zero
+
+
+def _settings(hf):
+    experts = getattr(hf, "num_local_experts", None)
+    return TransformerConfig(
+        num_layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        ffn_hidden_size=hf.intermediate_size,
+        num_attention_heads=hf.num_attention_heads,
+        num_query_groups=hf.num_key_value_heads,
+        kv_channels=hf.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=hf.rms_norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=getattr(hf, "mlp_bias", False),
+        add_qkv_bias=hf.model_type == "qwen2",
+        qk_layernorm=hf.model_type.startswith("qwen3"),
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        num_moe_experts=experts,
+        moe_ffn_hidden_size=experts and getattr(hf, "moe_intermediate_size", hf.intermediate_size),
+        moe_router_topk=getattr(hf, "num_experts_per_tok", 2),
+        moe_router_pre_softmax=not getattr(hf, "norm_topk_prob", True),
+        moe_layer_freq=[0, 1] if getattr(hf, "decoder_sparse_step", 1) == 2 else 1,
+        moe_token_dispatcher_type="alltoall",
+        transformer_impl="local",
+        use_cpu_initialization=True,
+        tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
+        expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
+    )
+
+
+def _shared_options(hf):
+    return {
+        "vocab_size": PADDED_VOCABULARY,
+        "max_sequence_length": hf.max_position_embeddings,
+        "position_embedding_type": "rope",
+        "rotary_base": hf.rope_parameters["rope_theta"],
+        "share_embeddings_and_output_weights": hf.tie_word_embeddings,
+        "parallel_output": False,
+    }
+
+
+def load_gpt(folder):
+    hf = AutoConfig.from_pretrained(folder)
+    config = _settings(hf)
+    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
+    model = GPTModel(config, spec, **_shared_options(hf))
+    model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
+    return model.eval()
+
+
+def as_hybrid(gpt, folder):
+    """With the same weights, and norms that are not named as if they were fused."""
+    hf = AutoConfig.from_pretrained(folder)
+    config = dataclasses.replace(_settings(hf), num_layers=2 * hf.num_hidden_layers, is_hybrid_model=True)
+    whole = get_gpt_layer_local_spec(config.num_moe_experts, qk_layernorm=config.qk_layernorm, normalization="RMSNorm")
+
+    def half(*names):
+        own = TransformerLayerSubmodules(**{name: getattr(whole.submodules, name) for name in names})
+        return ModuleSpec(TransformerLayer, submodules=own)
+
+    mlp = half("pre_mlp_layernorm", "mlp", "mlp_bda")
+    layers = HybridStackSubmodules(
+        attention_layer=half("input_layernorm", "self_attention", "self_attn_bda"),
+        mlp_layer=mlp,
+        moe_layer=mlp,
+        final_norm=whole.submodules.input_layernorm,
+    )
+    pattern = ("*E" if config.num_moe_experts else "*-") * hf.num_hidden_layers
+    model = HybridModel(
+        config, ModuleSpec(HybridStack, submodules=layers), hybrid_layer_pattern=pattern, **_shared_options(hf)
+    )
+    for own, source in zip(model.parameters(), gpt.parameters(), strict=True):
+        own.data.copy_(source)
+    return model
+
+
+def logits_of(model, ids):
+    with torch.no_grad():
+        return model(ids, torch.arange(ids.shape[1])[None], None)
+
+
+def save_as_megatron_lm(model, folder, metadata=None, **arguments):
+    """Under `iter_…`, with the flags, optimizer state and random state that it keeps beside the weights."""
+    iteration, rank = folder / "iter_0000007", dist.get_rank()
+    iteration.mkdir(parents=True, exist_ok=True)
+    dist.barrier()
+    moment = "optimizer.state.exp_avg.embedding.word_embeddings.weight"
+    state = {
+        "args": argparse.Namespace(
+            params_dtype=torch.float32, attention_backend=model.config.attention_backend, **arguments
+        ),
+        "model": model.sharded_state_dict(metadata=metadata),
+        "optimizer": ShardedTensor.from_rank_offsets(moment, torch.ones(3), replica_id=rank),
+        "rng_state": ShardedObject("rng_state", [torch.get_rng_state()], (1,), (0,), replica_id=rank),
+    }
+    dist_checkpointing.save(state, str(iteration))
+    (folder / "latest_checkpointed_iteration.txt").write_text("7\n")
