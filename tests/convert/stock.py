@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing import ShardedObject, ShardedTensor
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
@@ -18,7 +19,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from transformers import AutoConfig
 
 from twinkle_mcore.runtime.groups import join_job
-from twinkle_mcore.runtime.megatron_shim import point_megatron_at
+from twinkle_mcore.runtime.megatron_shim import _Overlay, point_megatron_at
 
 PADDED_VOCABULARY = 256
 
@@ -28,6 +29,7 @@ def join(**sizes):
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(**sizes)
     point_megatron_at(torch.device("cpu"))
+    rotary_pos_embedding.torch = _Overlay(rotary_pos_embedding.torch, device=lambda *_cuda: torch.device("cpu"))
     tensor_parallel.get_cuda_rng_tracker().fork = contextlib.nullcontext  # for a dropout of zero
 
 
@@ -123,7 +125,7 @@ def save_as_megatron_lm(model, folder, metadata=None, **arguments):
         "args": argparse.Namespace(
             params_dtype=torch.float32, attention_backend=model.config.attention_backend, **arguments
         ),
-        "model": model.sharded_state_dict(metadata=metadata),
+        "model": model.sharded_state_dict(metadata=dict(metadata or {})),
         "optimizer": ShardedTensor.from_rank_offsets(moment, torch.ones(3), replica_id=rank),
         "rng_state": ShardedObject("rng_state", [torch.get_rng_state()], (1,), (0,), replica_id=rank),
     }

@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+import socket
 import sys
 import threading
 from fnmatch import fnmatch
@@ -89,7 +90,15 @@ def repository(monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    connect = socket.create_connection
+
+    def only_to_the_server(address, *arguments, **options):
+        assert address == server.server_address
+        return connect(address, *arguments, **options)
+
+    monkeypatch.setattr(socket, "create_connection", only_to_the_server)
     monkeypatch.setenv("HF_TOKEN", "hf_test")
     monkeypatch.setitem(sys.modules, "modelscope.hub.api", SimpleNamespace(HubApi=lambda: ModelScopeClient(repository)))
     yield repository
