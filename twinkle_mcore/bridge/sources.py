@@ -158,6 +158,11 @@ class TensorFiles(StoredTensors):
             raise FileNotFoundError(f"{folder} has no {WEIGHTS_FILE} or {INDEX_FILE}; only safetensors weights load.")
         return cls([folder / name for name in shard_names(folder / INDEX_FILE)])
 
+    def alias(self, name: str, stored_name: str) -> None:
+        """Serve `stored_name` under `name` as well."""
+        for table in (self.shapes, self.dtypes, self._whole):
+            table[name] = table[stored_name]  # type: ignore[assignment]
+
     def fill(self, tile: Tile) -> None:
         # A whole tensor may be asked for in another shape that has the same elements.
         whole = [(whole_box(tile.shape), self._whole[tile.name])] if tile.name in self._whole else []
