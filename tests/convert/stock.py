@@ -14,7 +14,10 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.ssm.gated_delta_net import GatedDeltaNet
+from megatron.core.ssm.gated_delta_net import common as gated_delta_common
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from transformers import AutoConfig
 
@@ -25,6 +28,7 @@ PADDED_VOCABULARY = 256
 
 
 def join(**sizes):
+    torch.compiler.set_stance("force_eager")
     join_job(torch.device("cpu"))
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(**sizes)
@@ -33,12 +37,12 @@ def join(**sizes):
     tensor_parallel.get_cuda_rng_tracker().fork = contextlib.nullcontext  # for a dropout of zero
 
 
-def _settings(hf):
-    experts = getattr(hf, "num_local_experts", None)
+def _settings(hf, **more):
+    experts = getattr(hf, "num_local_experts", None) or getattr(hf, "num_experts", None)
     return TransformerConfig(
         num_layers=hf.num_hidden_layers,
         hidden_size=hf.hidden_size,
-        ffn_hidden_size=hf.intermediate_size,
+        ffn_hidden_size=getattr(hf, "intermediate_size", None),
         num_attention_heads=hf.num_attention_heads,
         num_query_groups=hf.num_key_value_heads,
         kv_channels=hf.head_dim,
@@ -52,7 +56,7 @@ def _settings(hf):
         hidden_dropout=0.0,
         attention_dropout=0.0,
         num_moe_experts=experts,
-        moe_ffn_hidden_size=experts and getattr(hf, "moe_intermediate_size", hf.intermediate_size),
+        moe_ffn_hidden_size=experts and (getattr(hf, "moe_intermediate_size", None) or hf.intermediate_size),
         moe_router_topk=getattr(hf, "num_experts_per_tok", 2),
         moe_router_pre_softmax=not getattr(hf, "norm_topk_prob", True),
         moe_layer_freq=[0, 1] if getattr(hf, "decoder_sparse_step", 1) == 2 else 1,
@@ -61,6 +65,7 @@ def _settings(hf):
         use_cpu_initialization=True,
         tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
         expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
+        **more,
     )
 
 
@@ -70,15 +75,56 @@ def _shared_options(hf):
         "max_sequence_length": hf.max_position_embeddings,
         "position_embedding_type": "rope",
         "rotary_base": hf.rope_parameters["rope_theta"],
+        "rotary_percent": hf.rope_parameters.get("partial_rotary_factor", 1.0),
         "share_embeddings_and_output_weights": hf.tie_word_embeddings,
         "parallel_output": False,
     }
 
 
+class _ZeroCentredNorm(torch.nn.RMSNorm):
+    """Transformer Engine's with `layernorm_zero_centered_gamma`, which the local spec lacks."""
+
+    def __init__(self, config, hidden_size, eps, **_options):
+        super().__init__(hidden_size, eps)
+
+    def forward(self, x):
+        return F.rms_norm(x, self.normalized_shape, self.weight + 1, self.eps)
+
+
+def _qwen3_5(hf):
+    """The stock spec for gated delta layers is Transformer Engine's, so this one is put together from the same parts."""
+    gated_delta_common.HAVE_FLA = True  # Its torch path does not use it.
+    delta_sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    config = _settings(
+        hf,
+        **{f"linear_{name}": getattr(hf, f"linear_{name}") for name in delta_sizes},
+        experimental_attention_variant="gated_delta_net",
+        linear_attention_freq=[int(kind == "linear_attention") for kind in hf.layer_types],
+        gdn_kernel_backend="torch",
+        deterministic_mode=True,
+        attention_output_gate=True,
+        moe_shared_expert_intermediate_size=hf.shared_expert_intermediate_size,
+        moe_shared_expert_gate=True,
+    )
+    linears = {"in_proj": tensor_parallel.ColumnParallelLinear, "out_proj": tensor_parallel.RowParallelLinear}
+    layers = [get_gpt_layer_local_spec(config.num_moe_experts, qk_layernorm=True) for _ in hf.layer_types]
+    for own, is_delta in zip((layer.submodules for layer in layers), config.linear_attention_freq, strict=True):
+        attention = own.self_attention.submodules
+        own.input_layernorm = own.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = _ZeroCentredNorm
+        if is_delta:
+            parts = gated_delta_common.GatedDeltaNetSubmodules(out_norm=_ZeroCentredNorm, **linears)
+            own.self_attention = ModuleSpec(GatedDeltaNet, submodules=parts)
+            own.sharded_state_dict_keys_map = {"input_layernorm.": "self_attention.in_proj.layer_norm_"}
+    return config, TransformerBlockSubmodules(layers, _ZeroCentredNorm)
+
+
 def load_gpt(folder):
     hf = AutoConfig.from_pretrained(folder)
-    config = _settings(hf)
-    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
+    if hf.model_type.startswith("qwen3_5"):
+        config, spec = _qwen3_5(hf)
+    else:
+        config = _settings(hf)
+        spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm")
     model = GPTModel(config, spec, **_shared_options(hf))
     model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
     return model.eval()

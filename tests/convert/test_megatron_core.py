@@ -16,7 +16,8 @@ from twinkle_mcore.verify import compare, fixtures
 
 IDS = torch.tensor([ROWS[0]["input_ids"][:7]])  # within every sliding window, which the stock attention lacks
 DENSE = ["llama", "qwen2", "qwen3", "mistral"]
-MOE = {"mixtral": {}, "qwen3_moe": {}, "qwen3_moe, with a dense layer": {"decoder_sparse_step": 2}}
+MOE = {name: {} for name in ("mixtral", "qwen3_moe", "qwen3_5_moe_text")}
+MOE["qwen3_moe, with a dense layer"] = {"decoder_sparse_step": 2}
 RESAVED = {
     "llama": ["stacked", "numbered", "singleton", "hybrid"],
     "qwen3": ["stacked"],
@@ -38,7 +39,7 @@ def _use_stock_models(folders, output):
         for case in cases:
             model = stock.load_gpt(folders[case])
             logits[case] = stock.logits_of(model, IDS)
-            for form in RESAVED.get(case, ()):
+            for form in RESAVED.get(case, ["numbered"] * (case == "qwen3_5_moe_text")):
                 saved = stock.as_hybrid(model, folders[case]) if form == "hybrid" else model
                 stock.save_as_megatron_lm(saved, output / case / form, _METADATA.get(form), num_attention_heads=8)
     return logits
@@ -63,6 +64,15 @@ def test_what_megatron_core_saved_converts_bit_for_bit(family, form, stock_run, 
     back = convert(stock_run[1] / family / form, tmp_path / "back", to="hf", hf_config=source / "config.json")
     assert_same_bits(tensors_in(back), tensors_in(source))
     assert json_in(back) == json_in(source)
+
+
+def test_a_norm_that_megatron_centres_on_zero_is_moved_back(stock_run, tmp_path):
+    source = model_folder("qwen3_5_moe_text")
+    convert(stock_run[1] / "qwen3_5_moe_text" / "numbered", tmp_path, to="hf", hf_config=source)
+    actual, wanted = (fixtures.load_model(folder, torch.float32).state_dict() for folder in (tmp_path, source))
+    name = "model.layers.0.linear_attn.norm.weight"
+    torch.testing.assert_close(actual.pop(name), wanted.pop(name), rtol=0, atol=1e-7)
+    assert_same_bits(actual, wanted)
 
 
 def test_a_model_loads_what_megatron_core_saved(stock_run, tmp_path):

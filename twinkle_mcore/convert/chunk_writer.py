@@ -62,7 +62,7 @@ class ChunkWriter:
             self._next_file()
         start = self._file.record.size
         # torch never checks its own checksums, which are slow. The file's covers the same bytes.
-        with serialization.patch("save.compute_crc32", False):
+        with serialization.patch("save.compute_crc32", False):  # type: ignore[attr-defined]
             try:
                 torch.save(value, self._file)  # type: ignore[arg-type]
             except RuntimeError as error:  # It hides a full disk behind a complaint about its own position.

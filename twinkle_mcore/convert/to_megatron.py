@@ -38,8 +38,8 @@ def write_megatron(source: SourceModel, folder: Path, records: Records) -> None:
                 extra_states += extra_state_keys(slab)
                 for offsets, values in _chunks(slab.shape, dtypes[slab.key]):
                     _fill(values, offsets[0], slab, tensor, source)
-                    stacked = values[(None,) * len(slab.index)]
-                    writer.add_chunk(slab.key, slab.counts + slab.shape, slab.index + offsets, stacked)
+                    stacked = values[(None,) * len(slab.place)]
+                    writer.add_chunk(slab.key, slab.counts + slab.shape, slab.place + offsets, stacked)
         writer.add_objects(extra_states, None)
         for name in dict.fromkeys((*weights.carried, *weights.derived, *shifted)):
             shape = source.tensors.shapes[name]

@@ -59,17 +59,17 @@ def is_training_state(key: str) -> bool:
 
 
 class Slab(NamedTuple):
-    """A tensor's rows from `first_row` on, which a key holds at `index` of its stacked axes."""
+    """A tensor's rows from `first_row` on, which a key holds at `place` on its stacked axes."""
 
     key: str
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     counts: tuple[int, ...]  # the lengths of those axes
     shape: tuple[int, ...]
     first_row: int = 0
 
     @property
     def position(self) -> int:
-        return sum(own * math.prod(self.counts[axis + 1 :]) for axis, own in enumerate(self.index))
+        return sum(own * math.prod(self.counts[axis + 1 :]) for axis, own in enumerate(self.place))
 
     @property
     def rows(self) -> int:
@@ -99,10 +99,7 @@ class MegatronTensor:
         yield from self.spellings
         slabs = self.spellings[0]
         if self.kind is Kind.EXPERTS:  # with `singleton_local_shards`, each expert has keys of its own
-            slabs = [
-                Slab(key.replace(".experts.linear", f".experts.{index[-1]}.linear"), index[:-1], counts[:-1], *rest)
-                for key, index, counts, *rest in slabs
-            ]
+            slabs = list(map(_unstacked_expert, slabs))
             yield slabs
         if ".linear_fc1." in slabs[0].key:  # and so have the gate and the up projection
             half = slabs[0].shape[0] // 2
@@ -115,35 +112,42 @@ def megatron_tensors(outline: "Backbone", naming: Naming) -> Iterator[MegatronTe
     paths = {module: path for path, module in outline.chunks[0].named_modules()}
     modules = set(paths.values())
     for site in outline.sites:
-        path, start, index, counts, block = paths[site.module], "", (), (), ""
+        path, start, block = paths[site.module], "", ""
+        place: tuple[int, ...] = ()
         if inside := _IN_LAYER.fullmatch(path):
             layer, path, block = options.layer_of(int(inside[1]) + 1), inside[2], f"decoder.layers.{inside[1]}."
             start = block if naming.layers == "hybrid" else f"decoder.layers.{layer}."
             if naming.layers == "stacked":
-                start, index, counts = "decoder.layers.", (layer,), (len(outline.architecture.layers),)
+                start, place = "decoder.layers.", (layer,)
         elif naming.layers != "hybrid":
             path = path.replace("final_norm", "final_layernorm")
+        counts = (len(outline.architecture.layers),) * len(place)
         # The local spec gives the norm before experts the name that it would have before a dense MLP.
         linears = [own for own in _FUSED_NORMS.get(path, ()) if block + own in modules or own.startswith("mlp.")]
         for leaf, shard in site.shards.items():
             names = [*(f"{own}.layer_norm_{leaf}" for own in linears), _RENAMED.get(f"{path}.{leaf}", f"{path}.{leaf}")]
             shape = tuple(shard.parameter.shape)
-            spellings = [[Slab(naming.prefix + start + name, index, counts, shape)] for name in names]
+            spellings = [[Slab(naming.prefix + start + name, place, counts, shape)] for name in names]
             if site.mapping.kind is Kind.EXPERTS:
                 spellings = [_each_expert(spellings[0][0], outline.config.num_moe_experts)]
             elif path in ("self_attention.in_proj", "self_attention.conv1d"):
                 heights = [run.rows * shape[0] // whole_box(shape).rows for part in shard.parts for run in part.runs]
                 endings = (f".{section}" for section in _DELTA_SECTIONS)
                 spellings = [spellings[0][0].split(dict(zip(endings, heights, strict=False)))]
-            # Megatron centres all norms on zero or none. In transformers, this one alone is centred on one.
-            shift = -1 if path == "self_attention.out_norm" and options.norm == "rms_plus_one" else 0
+            # Megatron centres all of a model's norms on zero, or none.
+            shift = -1 if site.mapping.plain_gain and options.norm == "rms_plus_one" else 0
             yield MegatronTensor(site.mapping.kind, shape, shard.parts, spellings, shift)
 
 
 def _each_expert(stacked: Slab, experts: int) -> list[Slab]:
     key, height = stacked.key.replace(".experts.", ".experts.experts."), stacked.shape[0] // experts
     counts, shape = (*stacked.counts, experts), (height, stacked.shape[1])
-    return [Slab(key, (*stacked.index, expert), counts, shape, expert * height) for expert in range(experts)]
+    return [Slab(key, (*stacked.place, expert), counts, shape, expert * height) for expert in range(experts)]
+
+
+def _unstacked_expert(slab: Slab) -> Slab:
+    key = slab.key.replace(".experts.linear", f".experts.{slab.place[-1]}.linear")
+    return slab._replace(key=key, place=slab.place[:-1], counts=slab.counts[:-1])
 
 
 def extra_state_keys(slab: Slab) -> list[str]:
@@ -152,5 +156,5 @@ def extra_state_keys(slab: Slab) -> list[str]:
     if module is None:
         return []
     modules = [module, *([module.removesuffix("linear_proj") + "core_attention"] * module.endswith("linear_proj"))]
-    place = "_".join(".".join(map(str, numbers)) for numbers in (slab.index or (0,), slab.counts or (1,)))
-    return [f"{own}._extra_state/shard_{place}" for own in modules]
+    shard = "_".join(".".join(map(str, numbers)) for numbers in (slab.place or (0,), slab.counts or (1,)))
+    return [f"{own}._extra_state/shard_{shard}" for own in modules]

@@ -10,7 +10,7 @@ from typing import IO, Any, ClassVar
 
 import torch
 
-_PLAIN = {("torch", "Size"): tuple, ("collections", "OrderedDict"): collections.OrderedDict}
+_PLAIN: dict[tuple[str, str], Any] = {("torch", "Size"): tuple, ("collections", "OrderedDict"): collections.OrderedDict}
 _PLAIN |= {("torch", name): value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
 
