@@ -92,7 +92,7 @@ class _ZeroCentredNorm(torch.nn.RMSNorm):
 
 
 def _qwen3_5(hf):
-    """The stock spec for gated delta layers is Transformer Engine's, so this one is put together from the same parts."""
+    """The stock spec for gated delta layers is Transformer Engine's, so this is made of the same parts."""
     gated_delta_common.HAVE_FLA = True  # Its torch path does not use it.
     delta_sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     config = _settings(

@@ -7,6 +7,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -30,15 +31,16 @@ class RecordedFile:
     """A new file that keeps its own checksum, and reaches the disk while it is written instead of at the end."""
 
     def __init__(self, path: Path) -> None:
-        self._file, self._worker = path.open("wb"), ThreadPoolExecutor(1)
+        self._open = ExitStack()
+        self._file = self._open.enter_context(path.open("wb"))
+        self._worker = self._open.enter_context(ThreadPoolExecutor(1))
         self.record, self._handed_over = FileRecord(0, 0), 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        self._worker.shutdown()
-        self._file.close()
+        self._open.close()
 
     def write(self, data: bytes | memoryview) -> None:
         size, checksum = self.record
