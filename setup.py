@@ -80,6 +80,7 @@ setup(
     ext_modules=[
         # Apart from the kernels, so that planning a batch does not load an OpenMP runtime ahead of torch's.
         Pybind11Extension("twinkle_kernels._binning", ["csrc/binning.cpp"], cxx_std=17),
+        Pybind11Extension("twinkle_kernels._prefixes", ["csrc/prefixes.cpp"], cxx_std=17),
         Pybind11Extension(
             "twinkle_kernels._cpu",
             sorted(glob("csrc/cpu/*.cpp")),

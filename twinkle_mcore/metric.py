@@ -63,10 +63,11 @@ class TrainMetric(Metric):
 
     def reset(self) -> None:
         self._since = time.perf_counter()
-        self._tokens = self._flops = self._steps = self._skipped = 0
+        self._tokens = self._shared = self._flops = self._steps = self._skipped = 0
 
     def accumulate(self, inputs: Sequence[Mapping[str, Any]], outputs: Mapping[str, Any], **call: Any) -> None:
         self._tokens += call.get("tokens", 0)
+        self._shared += call.get("shared_tokens", 0)
         self._flops += call.get("flops", 0)
         self._learning_rate = call.get("learning_rate", self._learning_rate)
 
@@ -86,6 +87,7 @@ class TrainMetric(Metric):
             "total time elapse": now - self._started,
             "speed": self._steps / (now - self._since),
             "tokens": self._tokens,
+            "shared tokens": self._shared,
             "tokens/s": self._tokens / (now - self._since),
             "flops/s": self._flops / (now - self._since),
         }

@@ -1,63 +1,23 @@
 """Experts on meshes: gradients, the auxiliary loss, loads, experts without tokens, and checkpoints."""
 
-import functools
-
 import pytest
-import torch
 
+from tests.support.experts import COEFFICIENT, balanced_reference, subject_of
 from tests.support.layouts import mesh_of
 from tests.support.models import (
-    CALLS,
     ROWS,
-    adapter_folder,
     assert_within,
     build,
-    everywhere,
     expected,
     model_folder,
     reference_weights,
     train,
 )
 from tests.support.ranks import run_ranks
-from twinkle_mcore.verify import checks, compare, oracle
+from twinkle_mcore.verify import checks, compare
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-COEFFICIENT = 0.7
 TWO_TOKENS = [{"input_ids": [5, 9], "labels": [9, 4]}]  # for at most 4 of the 6 experts in each of 2 layers
-
-
-@functools.cache
-def subject_of(family, kind):
-    base = model_folder(family)
-    return checks.Subject(base, adapter_folder(base, **everywhere(base)) if kind == "lora" else None, CALLS)
-
-
-@functools.cache
-def balanced_reference(family, kind):
-    """The outcome with the auxiliary loss, that loss, and each expert's tokens, from Hugging Face's routers."""
-    subject = subject_of(family, kind)
-    reference, routed = oracle.load_reference(subject.base, subject.adapter), []
-    for module in reference.modules():
-        if type(module).__name__.endswith("Router"):
-            module.register_forward_hook(lambda _module, _inputs, outputs: routed.append(outputs))
-    labels = [sum(label >= 0 for label in row["labels"]) for row in ROWS]
-    logps, total, loads = [], 0.0, 0
-    for row, count in zip(ROWS, labels, strict=True):
-        routed.clear()
-        logps.append(oracle.row_logps(reference, row))
-        terms, counts = [], []
-        for outputs in routed:
-            chosen = next(values for values in outputs if not values.is_floating_point())
-            logits = max(outputs, key=torch.Tensor.numel)
-            scores = logits.sigmoid() if family == "deepseek_v3" else logits.softmax(1)
-            counts.append(chosen.flatten().bincount(minlength=logits.shape[1]))
-            shares = (scores / scores.sum(1, keepdim=True)).mean(0)
-            terms.append(logits.shape[1] * (counts[-1] / len(logits) * shares).sum())
-        auxiliary = torch.stack(terms).mean() * count / sum(labels)
-        (COEFFICIENT * auxiliary - logps[-1].sum() / sum(labels)).backward()
-        total, loads = total + auxiliary.item(), loads + torch.stack(counts)
-    gradients = {name: tensor.grad for name, tensor in oracle.trained_tensors(reference).items()}
-    return oracle.Outcome([own.detach() for own in logps], gradients), total, loads
 
 
 def _balanced(layout, subject, exact, recompute):

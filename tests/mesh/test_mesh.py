@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.support.layouts import mesh_of
 from twinkle_mcore import DeviceGroup, DeviceMesh, get_device_placement, initialize
 from twinkle_mcore.bridge.tiles import Part, Run, tiles_of, whole_box
-from twinkle_mcore.engine.planner import plan_call
+from twinkle_mcore.engine.planner import Bounds, plan_call
+from twinkle_mcore.engine.units import Unit
 from twinkle_mcore.runtime.launcher import first_host
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None)
@@ -86,7 +87,7 @@ def test_plans_cover_every_sample_within_the_limits(lengths, layout, budget, mos
         patch.setenv("WORLD_SIZE", "99")
         for rank in range(3):
             patch.setenv("RANK", str(rank))
-            plans.append(plan_call(lengths, mesh, budget, most))
+            plans.append(plan_call([list(map(Unit, own)) for own in lengths], mesh, Bounds(budget, max_samples=most)))
     batches = [
         [plan.assigned[rank][item] for item in items] for rank, plan in enumerate(plans) for items in plan.micro_batches
     ]

@@ -212,6 +212,7 @@ class Architecture:
             "moe_router_score_function": "sigmoid" if experts.grouped else "softmax",
             "moe_router_enable_expert_bias": experts.grouped is not None,
             "moe_router_pre_softmax": not experts.normalize or experts.per_token == 1,
+            "moe_router_dtype": "fp32",
             "moe_router_load_balancing_type": "none",
             "expert_model_parallel_size": mesh.ep_world_size,
             "expert_tensor_parallel_size": mesh.etp_world_size,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from twinkle_kernels import AttentionLayout, QueryRun, SegmentTree
 from twinkle_mcore.engine.samples import Sample
+from twinkle_mcore.engine.stream import RopeClass, Sequences, Stream, joined, lineage
 from twinkle_mcore.runtime.mesh import DeviceMesh
 
 
@@ -18,60 +19,61 @@ class PackedBatch:
     """A micro-batch as one CP rank sees it. The stream may end in filler, which has no labels."""
 
     samples: Sequence[Sample]
-    stream_length: int  # over all CP ranks, filler included
-    segment_lengths: list[int]  # filler, if there is any, is the last segment
-    segment_labels: np.ndarray
+    stream: Stream  # without filler
+    sequence_lengths: list[int]
+    sequence_labels: np.ndarray
     segment_extents: list[int]
     layout: AttentionLayout
-    tree: SegmentTree
+    tree: SegmentTree  # over all CP ranks; filler, if there is any, is the last segment
     # One entry per token of this rank:
     input_ids: Tensor
     positions: Tensor
     segments: Tensor
     stream_places: Tensor
     # One entry per label of this rank:
-    label_rows: Tensor
+    label_rows: Tensor  # a shared token may have several
     targets: Tensor
     label_slots: Tensor  # its place in the flattened [samples, longest] grid that a loss sees
     # One entry per token of the stream:
     gathered_places: Tensor  # the `stream_places` of each CP rank in turn
+    # One entry per token of the samples:
+    token_places: Tensor  # of the token in the stream that stands for it
 
     @property
     def grid(self) -> tuple[int, int]:
         return len(self.samples), max(map(len, self.samples), default=0)
 
 
-def pack(samples: Sequence[Sample], mesh: DeviceMesh, device: torch.device) -> PackedBatch:
-    cp = mesh.cp_world_size
+def pack(
+    samples: Sequence[Sample], mesh: DeviceMesh, device: torch.device, rope_class: RopeClass | None = None
+) -> PackedBatch:
+    """With `rope_class`, sequences that begin alike share that beginning."""
+    sequences, cp = Sequences(samples), mesh.cp_world_size
+    stream = Stream.of(sequences, rope_class)
     multiple = (2 * cp if cp > 1 else 1) * (mesh.tp_world_size if mesh.sequence_parallel else 1)
-    tokens = sum(map(len, samples))
+    tree, tokens = stream.tree, stream.tree.token_count
     filler = np.zeros(-tokens % multiple if tokens else multiple, dtype=np.int64)
-    lengths = [length for sample in samples for length in sample.segment_lengths] + [len(filler)] * bool(len(filler))
-    input_ids = np.concatenate([*(sample.input_ids for sample in samples), filler])
-    positions = np.concatenate([*(sample.positions for sample in samples), filler])
-    segments = np.repeat(np.arange(len(lengths)), lengths)
-    extents = (positions[np.cumsum(lengths) - 1] + 1).tolist()
+    extents = sequences.extents[np.searchsorted(sequences.ends, stream.sources, side="right")].tolist()
+    if len(filler):
+        tree, extents = SegmentTree([*tree.lengths, len(filler)], [*tree.parents, None]), [*extents, 1]
+    sources, places = stream.token_sources(), stream.token_places()
+    input_ids, positions = (joined([values[sources], filler]) for values in (sequences.input_ids, sequences.positions))
+    segments = np.repeat(np.arange(len(tree)), tree.lengths)
 
     starts, longest = [0, *accumulate(map(len, samples))], max(map(len, samples), default=0)
-    rows = _joined([sample.label_rows + starts[index] for index, sample in enumerate(samples)])
-    slots = _joined([sample.label_rows + index * longest for index, sample in enumerate(samples)])
-    targets = _joined([sample.targets for sample in samples])
+    labelled = joined([sample.label_rows + starts[index] for index, sample in enumerate(samples)])
+    slots = joined([sample.label_rows + index * longest for index, sample in enumerate(samples)])
+    rows, targets = places[labelled], joined([sample.targets for sample in samples])
+    labels = np.diff(np.searchsorted(labelled, sequences.ends), prepend=0)
 
     split = ContextSplit(len(input_ids), cp)
     own = split.places(mesh.cp_rank)
     own_labels = np.isin(rows, own)
     arrays = [input_ids[own], positions[own], segments[own], own]
     arrays += [np.searchsorted(own, rows[own_labels]), targets[own_labels], slots[own_labels]]
-    arrays.append(_joined([split.places(rank) for rank in range(cp)]))
-    layout, tree = split.layout(lengths, mesh.cp_rank), SegmentTree(lengths)
-    labels = np.bincount(segments[rows], minlength=len(lengths))
-    return PackedBatch(
-        samples, len(input_ids), lengths, labels, extents, layout, tree, *_in_one_transfer(arrays, device)
-    )
-
-
-def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.zeros(0, dtype=np.int64), *arrays])
+    arrays += [joined([split.places(rank) for rank in range(cp)]), places]
+    layout, tensors = split.layout(tree, mesh.cp_rank), _in_one_transfer(arrays, device)
+    return PackedBatch(samples, stream, sequences.lengths, labels, extents, layout, tree, *tensors)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -81,7 +83,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _in_one_transfer(arrays: list[np.ndarray], device: torch.device) -> tuple[Tensor, ...]:
-    return to_device(_joined(arrays), device).split([len(array) for array in arrays])
+    return to_device(joined(arrays), device).split([len(array) for array in arrays])
 
 
 class ContextSplit:
@@ -94,16 +96,19 @@ class ContextSplit:
         self._key_start = {chunk: index * self._chunk for index, chunk in enumerate(gathered)}
 
     def places(self, rank: int) -> np.ndarray:
-        return _joined([np.arange(self._chunk) + chunk * self._chunk for chunk in self._held[rank]])
+        return joined([np.arange(self._chunk) + chunk * self._chunk for chunk in self._held[rank]])
 
-    def layout(self, segment_lengths: Sequence[int], rank: int) -> AttentionLayout:
+    def layout(self, tree: SegmentTree, rank: int) -> AttentionLayout:
         """This rank's queries, against the keys of all ranks in the order that gathering gives."""
         runs, row = [], 0
+        bounds = [(start, start + length) for start, length in zip(tree.starts, tree.lengths, strict=True)]
         for chunk in self._held[rank]:
-            for first, end in pairwise([0, *accumulate(segment_lengths)]):
+            for segment, (first, end) in enumerate(bounds):
                 start, stop = max(first, chunk * self._chunk), min(end, (chunk + 1) * self._chunk)
                 if start < stop:
-                    runs.append(QueryRun(row, stop - start, self._key_ranges(first, stop)))
+                    seen = [*(bounds[ancestor] for ancestor in lineage(tree, segment)[:-1]), (first, stop)]
+                    keys = tuple(own for span in seen for own in self._key_ranges(*span))
+                    runs.append(QueryRun(row, stop - start, keys))
                     row += stop - start
         return AttentionLayout(runs)
 

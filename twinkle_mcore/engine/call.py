@@ -20,6 +20,7 @@ from twinkle_mcore.engine.routing import Routing
 from twinkle_mcore.engine.samples import Sample
 from twinkle_mcore.engine.schedule import run_schedule
 from twinkle_mcore.engine.scoring import SampleResult, Totals
+from twinkle_mcore.engine.units import Sharing, Unit, units_of
 from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.head import HeadOptions, Scores
@@ -37,15 +38,17 @@ class Summary(NamedTuple):
     checksum: int
     labels: int
     looks_unshifted: bool
+    units: list[Unit]
 
     @classmethod
-    def of(cls, samples: Sequence[Sample]) -> "Summary":
+    def of(cls, samples: Sequence[Sample], unit_size: int, sharing: Sharing | None) -> "Summary":
         checksum = 0
         for sample in samples:
             for values in (sample.input_ids, sample.positions, sample.label_rows, sample.targets):
                 checksum = zlib.crc32(values.tobytes(), checksum)
         labels = sum(len(sample.targets) for sample in samples)
-        return cls([len(sample) for sample in samples], checksum, labels, all(map(Sample.looks_unshifted, samples)))
+        unshifted, units = all(map(Sample.looks_unshifted, samples)), units_of(samples, unit_size, sharing)
+        return cls([len(sample) for sample in samples], checksum, labels, unshifted, units)
 
 
 def by_data_rank(summaries: Sequence[Summary], mesh: DeviceMesh) -> list[Summary]:
@@ -67,6 +70,7 @@ class PassOptions:
     dropout_seed: int | None
     return_logits: bool
     flops: TrainingFlops
+    sharing: Sharing | None
     auxiliary_loss: AuxiliaryLoss | None = None
 
 
@@ -76,8 +80,10 @@ class Call:
         self.predicts = options.head.predictions
         self._routing = Routing(plan, backbone.groups.host_data)
         running = self._routing.to_runners(samples)
+        rope_class = options.sharing.rope_class if options.sharing else None
         self._batches = [
-            pack([running[item] for item in items], backbone.mesh, backbone.device) for items in plan.micro_batches
+            pack([running[item] for item in items], backbone.mesh, backbone.device, rope_class)
+            for items in plan.micro_batches
         ]
         self._ledgers = [new_ledger(batch, backbone, options.auxiliary_loss) for batch in self._batches]
         self.expert_sums: np.ndarray | None = None  # of `summed_over_ranks`, after `results`
@@ -189,8 +195,9 @@ class Call:
         samples = [sample for batch in self._batches for sample in batch.samples]
         loss, units = (sum(float(pair[side]) for pair in sums) for side in (0, 1))
         labels = sum(len(sample.targets) for sample in samples)
-        flops = self._options.flops([length for sample in samples for length in sample.segment_lengths], labels)
-        return Totals(loss, units, len(samples), sum(map(len, samples)), labels, flops)
+        spans, tokens = [span for batch in self._batches for span in batch.stream.spans()], sum(map(len, samples))
+        shared = tokens - sum(length for _, length in spans)
+        return Totals(loss, units, len(samples), tokens, labels, self._options.flops(spans, labels), shared)
 
     def _agree_on_totals(self, own: Totals) -> Totals:
         error, self._error = self._error, None

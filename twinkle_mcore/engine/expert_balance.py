@@ -10,7 +10,7 @@ from torch import Tensor
 
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.engine.batch import PackedBatch, to_device
-from twinkle_mcore.layers.router_ledger import RouterLedger
+from twinkle_mcore.layers.router_ledger import Balance, RouterLedger
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,15 @@ class AuxiliaryLoss:
 def new_ledger(batch: PackedBatch, backbone: Backbone, loss: AuxiliaryLoss | None) -> RouterLedger | None:
     if (experts := backbone.architecture.options.experts) is None:
         return None
-    lengths = np.array(batch.segment_lengths)
-    uses = np.arange(len(lengths)) < sum(len(sample.segment_lengths) for sample in batch.samples)
     segments = batch.segments.chunk(backbone.mesh.tp_world_size)[backbone.mesh.tp_rank]
-    weights = None
+    uses = np.bincount(batch.stream.paths[1], minlength=len(batch.tree)).astype(np.float32)
+    ledger = RouterLedger(segments, to_device(uses, backbone.device))
     if loss is not None:
-        shares = uses * loss.sample_weights(batch.segment_labels) / (len(experts.layers) * lengths.astype(float) ** 2)
-        weights = to_device(shares.astype(np.float32), backbone.device)
-    scale = loss.coefficient * loss.loss_scale if loss else 0.0
-    return RouterLedger(segments, to_device(uses.astype(np.float32), backbone.device), weights, scale)
+        squares = np.square(batch.sequence_lengths, dtype=float)
+        weights = (loss.sample_weights(batch.sequence_labels) / (len(experts.layers) * squares)).astype(np.float32)
+        tensors = (to_device(array, backbone.device) for array in (batch.stream.paths, weights))
+        ledger.balance = Balance(*tensors, loss.coefficient * loss.loss_scale)
+    return ledger
 
 
 def summed_over_ranks(ledgers: Sequence[RouterLedger], backbone: Backbone) -> Tensor:

@@ -22,15 +22,17 @@ class TrainingFlops:
         for layer, window in zip(inventory.layers, windows, strict=True):
             self._per_pair[window] += 6 * queries_per_key * inventory.key_value_channels(layer.mixer)
 
-    def __call__(self, segment_lengths: Sequence[int], labels: int) -> float:
+    def __call__(self, spans: Sequence[tuple[int, int]], labels: int) -> float:
+        """A span is a segment: how many tokens it follows, and its length."""
         attention = sum(
-            flops * _pairs(length, min(window or length, length))
+            flops * (_pairs(before + length, window) - _pairs(before, window))
             for window, flops in self._per_pair.items()
-            for length in segment_lengths
+            for before, length in spans
         )
-        return self._per_token * sum(segment_lengths) + self._per_label * labels + attention
+        return self._per_token * sum(length for _, length in spans) + self._per_label * labels + attention
 
 
-def _pairs(length: int, window: int) -> int:
+def _pairs(length: int, window: int | None) -> int:
     """Of a query and a key that it sees."""
+    window = min(window or length, length)
     return length * window - window * (window - 1) // 2

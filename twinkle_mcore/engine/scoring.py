@@ -28,6 +28,7 @@ class Totals:
     tokens: int = 0
     labels: int = 0
     flops: float = 0.0
+    shared_tokens: int = 0  # of `tokens`, those that were not computed again
 
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -67,7 +68,9 @@ def whole_sample_outputs(batch: PackedBatch, scores: Scores, cp_group: dist.Proc
     }
     if scores.logits is not None and batch.samples:
         lengths = [len(sample) for sample in batch.samples]
-        logits = placed(scores.logits, batch.stream_places, batch.stream_length)[: sum(lengths)]
+        logits = placed(scores.logits, batch.stream_places, batch.tree.token_count)
+        shares = batch.stream.tree.token_count < sum(lengths)
+        logits = logits[batch.token_places] if shares else logits[: sum(lengths)]
         outputs["logits"] = torch.nn.utils.rnn.pad_sequence(list(logits.split(lengths)), batch_first=True)
     return outputs
 

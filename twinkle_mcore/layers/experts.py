@@ -36,7 +36,7 @@ class Router(TopKRouter):
         ledger = context.ledger
         if ledger is None:
             return chosen, probs
-        if ledger.weights is not None:
+        if ledger.balance is not None:
             logits = logits.softmax(1) if options.grouped is None else _shares(logits.sigmoid())
         layer = self.config.options.layer_of(self.layer_number)
         return chosen, ledger.record(layer, chosen, probs, logits, self.tp_cp_group)

@@ -41,6 +41,13 @@ class Rotary:
         )
         return frequencies.to(self._device), magnitude
 
+    def frequency_class(self, extent: int) -> int:
+        """Samples whose extents are of one class have the same frequencies."""
+        kinds = {settings["rope_type"]: settings for settings in self._settings.values()}
+        if "dynamic" in kinds and extent > self._config.max_position_embeddings:
+            return extent
+        return int("longrope" in kinds and extent > kinds["longrope"]["original_max_position_embeddings"])
+
     def tables(self, positions: Tensor, segments: Tensor, segment_extents: Sequence[int]) -> RotaryTables:
         """Cosines and sines, [tokens, rotated channels / 2]. A segment's extent is its last position plus one."""
         tables: RotaryTables = {}

@@ -21,6 +21,19 @@ class _WithSideLoss(torch.autograd.Function):
         return grad, grad.new_full((), ctx.scale), None
 
 
+@dataclass(frozen=True)
+class Balance:
+    paths: Tensor  # [2, pairs]: each sample with each of its segments, which it may share with others
+    weights: Tensor  # by sample: its weight in the loss over its squared length
+    gradient_scale: float
+
+    def weighted_counts(self, counts: Tensor) -> Tensor:
+        """From each segment's choices, the weighted choices of all the samples that it is part of."""
+        samples, segments = self.paths
+        by_sample = counts.new_zeros(len(self.weights), counts.shape[1]).index_add_(0, samples, counts[segments])
+        return torch.zeros_like(counts).index_add_(0, segments, (by_sample * self.weights[:, None])[samples])
+
+
 @dataclass(eq=False)
 class RouterLedger:
     """One micro-batch's expert loads and auxiliary losses by layer. A recomputed layer writes the same entry again.
@@ -30,9 +43,8 @@ class RouterLedger:
     """
 
     segments: Tensor  # of each token that this rank routes
-    uses: Tensor  # by segment: 1, or 0 for filler
-    weights: Tensor | None  # by segment: its weight in the loss over its squared length; None for no loss
-    gradient_scale: float
+    uses: Tensor  # by segment: the samples that it is part of, so 0 for filler
+    balance: Balance | None = None  # None for no loss
     loads: dict[int, Tensor] = field(default_factory=dict)
     losses: dict[int, Tensor] = field(default_factory=dict)
 
@@ -43,10 +55,10 @@ class RouterLedger:
         counts = scores.new_zeros(len(self.uses) * experts).index_add_(0, places, scores.new_ones(len(places)))
         counts = counts.view(-1, experts)
         self.loads[layer] = self.uses @ counts
-        if self.weights is None:
+        if self.balance is None:
             return probs
         if sharers.size() > 1:
             dist.all_reduce(counts, group=sharers)
-        loss = experts * (scores * (counts * self.weights[:, None])[self.segments]).sum()
+        loss = experts * (scores * self.balance.weighted_counts(counts)[self.segments]).sum()
         self.losses[layer] = loss.detach()
-        return _WithSideLoss.apply(probs, loss, self.gradient_scale) if loss.requires_grad else probs
+        return _WithSideLoss.apply(probs, loss, self.balance.gradient_scale) if loss.requires_grad else probs

@@ -12,9 +12,10 @@ from twinkle_mcore.data_format import IGNORE_INDEX
 from twinkle_mcore.engine.call import Call, PassOptions, Summary, by_data_rank
 from twinkle_mcore.engine.loss_inputs import LossKeywords
 from twinkle_mcore.engine.memory.policy import MemoryPolicy
-from twinkle_mcore.engine.planner import plan_call
+from twinkle_mcore.engine.planner import Bounds, plan_call
 from twinkle_mcore.engine.samples import Sample, read_samples, split_rows
 from twinkle_mcore.engine.scoring import SampleResult, Totals
+from twinkle_mcore.engine.units import Sharing
 from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.layers.head import HeadOptions
 from twinkle_mcore.model.options import check_temperature
@@ -93,19 +94,28 @@ def prepare(
         keywords = request.loss_keywords
         return rows, samples, None if keywords is None else LossKeywords(slot.loss, keywords, len(samples))
 
-    action = f"{request.method} of adapter {slot.name!r}"
-    own, summaries = together_sharing(action, backbone.groups.host_world, read, lambda read: Summary.of(read[1]))
+    action, unit_size = f"{request.method} of adapter {slot.name!r}", getattr(slot.loss, "samples_per_unit", 1)
+    logits = request.return_logits or slot.needs_logits
+    limits = memory.limits(slot.inventory, training=request.is_training, logits=logits)
+    sharing = None
+    if slot.shares_prefixes(request.is_training):
+        # Every sample gets its own logits, so with them sharing saves work but no memory.
+        sharing = Sharing(backbone.rotary.frequency_class, 0.0 if logits else limits.shared_token_saving)
+    own, summaries = together_sharing(
+        action, backbone.groups.host_world, read, lambda read: Summary.of(read[1], unit_size, sharing)
+    )
     rows, samples, keywords = own
     summaries = by_data_rank(summaries, backbone.mesh)
     _check_whole_batch(summaries, request.labels_shifted)
     lengths = [summary.lengths for summary in summaries]
-    logits = request.return_logits or slot.needs_logits
-    limits = memory.limits(slot.inventory, training=request.is_training, logits=logits)
     most_samples = request.micro_batch_size
     if logits:  # they are padded to a micro-batch's longest sample
         fitting = max(1, limits.token_budget // max(length for own in lengths for length in own))
         most_samples = min(fitting, most_samples or fitting)
-    plan = plan_call(lengths, backbone.mesh, limits.token_budget, most_samples)
+    bounds = Bounds(
+        limits.token_budget, limits.family_budget, most_samples, unit_size, sharing.saving if sharing else 0
+    )
+    plan = plan_call([summary.units for summary in summaries], backbone.mesh, bounds)
     kept_batches = len(plan.micro_batches) if request.method == "forward" else 1
     memory.choose_recompute(limits, plan.most_tokens * kept_batches if request.is_training else 0)
     head = HeadOptions(
@@ -116,7 +126,9 @@ def prepare(
     )
     dropout_seed = derive_seed(seed, slot.cur_step) if request.is_training else None
     weights = AdapterWeights() if request.disable_lora else slot.weights
-    options = PassOptions(weights, head, dropout_seed, request.return_logits, slot.flops, slot.auxiliary_loss())
+    options = PassOptions(
+        weights, head, dropout_seed, request.return_logits, slot.flops, sharing, slot.auxiliary_loss()
+    )
     return Prepared(slot, Call(backbone, plan, samples, options), rows, keywords)
 
 

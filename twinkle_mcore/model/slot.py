@@ -105,6 +105,10 @@ class Slot:
     def needs_logits(self) -> bool:
         return bool(getattr(self.loss, "require_logits", False))
 
+    def shares_prefixes(self, is_training: bool) -> bool:
+        """Samples that share a token would share its dropout mask."""
+        return not (is_training and self.adapter and self.adapter.plan.config.lora_dropout)
+
     def auxiliary_loss(self) -> AuxiliaryLoss | None:
         if not self.aux_loss_coefficient:
             return None
@@ -162,6 +166,7 @@ class Slot:
         self, is_training: bool, rows: Sequence[Mapping[str, Any]], outputs: Mapping[str, Any], totals: Totals
     ) -> None:
         call = {"loss_sum": totals.loss, "loss_count": totals.divisor, "tokens": totals.tokens, "flops": totals.flops}
+        call["shared_tokens"] = totals.shared_tokens
         if self.state is not None:
             call["learning_rate"] = self.state.learning_rate
         for metric in self.metrics[is_training]:

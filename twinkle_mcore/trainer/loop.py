@@ -21,6 +21,7 @@ _LOGGED = {
     "grad_norm": "grad_norm",
     "learning rate": "learning_rate",
     "tokens": "tokens",
+    "shared tokens": "shared_tokens",
     "tokens/s": "tokens_per_second",
     **{name: name for name in ("expert_load_max", "expert_load_min", "idle_experts", "aux_loss")},
 }

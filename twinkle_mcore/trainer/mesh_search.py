@@ -10,7 +10,8 @@ from twinkle_mcore.engine.flops import TrainingFlops
 from twinkle_mcore.engine.inventory import Count, Inventory
 from twinkle_mcore.engine.memory.estimate import Footprint, MemoryEstimate, Setup
 from twinkle_mcore.engine.memory.policy import Limits, usable_bytes
-from twinkle_mcore.engine.planner import plan_call
+from twinkle_mcore.engine.planner import Bounds, plan_call
+from twinkle_mcore.engine.units import Unit
 from twinkle_mcore.runtime.mesh import DeviceMesh
 
 # Round figures for a current data-centre GPU. Only their ratios matter, and only to the order of the meshes.
@@ -45,7 +46,7 @@ class Candidate:
         estimate = MemoryEstimate(setup, work.inventory, [work.inventory])
         limits = Limits(estimate, work.device_bytes)
         self._work, self.mesh, self._rows = work, mesh, work.batch_size // mesh.data_world_size
-        plan = plan_call([[work.seq_len] * self._rows], mesh, limits.token_budget, None)
+        plan = plan_call([[Unit(work.seq_len)] * self._rows], mesh, Bounds(limits.token_budget))
         self.tokens, self.micro_batches = plan.most_tokens, len(plan.micro_batches)
         self.recompute = limits.recomputes(self.tokens)
         self.memory: Footprint = estimate.peak(self.tokens, self.recompute)

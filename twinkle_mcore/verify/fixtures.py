@@ -90,6 +90,18 @@ def random_rows(label_counts: list[int], vocab_size: int, seed: int = 0) -> list
     return rows
 
 
+def branching_rows(vocab_size: int, seed: int = 0) -> list[Row]:
+    """Two prefix trees, one of three levels with a twin and a row that ends inside it. Shared tokens have labels."""
+    generator = random.Random(seed)
+    trunk, turn, other, *ends = ([generator.randrange(vocab_size) for _ in range(n)] for n in (35, 20, 40, 2, 9, 6))
+    sequences = [trunk + turn + ends[0], other + ends[1], trunk + ends[1], trunk + turn + ends[2], trunk[:33]]
+    sequences += [other + ends[2], trunk + turn + ends[0], other[:5] + ends[0]]
+    return [
+        {"input_ids": ids[:-1], "labels": [IGNORE_INDEX] * (len(ids) // 3) + ids[len(ids) // 3 + 1 :]}
+        for ids in sequences
+    ]
+
+
 def uneven_calls(vocab_size: int, seed: int = 0) -> list[list[Row]]:
     """Two calls of unequal size. The long rows come first, so one data rank is passed most of the work."""
     return [random_rows([50, 20, 33, 3, 1, 0, 2], vocab_size, seed), random_rows([0, 7], vocab_size, seed + 1)]

@@ -43,6 +43,11 @@ class Activations:
         gradients = max(core, (layer.mlp.widening.channels + layer.mlp.narrowing.channels) / tp * size, experts.passing)
         return Usage(kept - sum(dropped), gradients + 2 * self._hidden * size + max(dropped, default=0))
 
+    def key_value_part(self, layer: Layer) -> float:
+        """Of what the layer keeps for a token."""
+        channels = self._inventory.key_value_channels(layer.mixer) * self._mesh.cp_world_size / self._mesh.tp_world_size
+        return channels * self._itemsize / self.of_layer(layer).kept
+
     def of_head(self) -> float:
         """With every token labelled: gathered, chosen and normalized rows, and their fp32 gradient twice."""
         return self._hidden * (4 * self._itemsize + 2 * _FP32)

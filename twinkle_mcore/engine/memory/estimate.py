@@ -50,6 +50,9 @@ class MemoryEstimate:
     def __init__(self, setup: Setup, running: Inventory, trained: Sequence[Inventory], logits: bool = False) -> None:
         self.setup = setup
         activations = Activations(running, setup.mesh, setup.itemsize, setup.recomputed_regions)
+        # A device's attention keeps a copy of a shared token's keys and values for each sample.
+        copied = 0 if setup.device_type == "cpu" else max(map(activations.key_value_part, set(running.layers)))
+        self.shared_token_saving = max(1 - copied, 0)
         self._stages = [
             _Stage(setup, rank, running, trained, activations, logits) for rank in range(setup.mesh.pp_world_size)
         ]

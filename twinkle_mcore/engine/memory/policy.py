@@ -24,12 +24,16 @@ class Limits:
     def __init__(
         self, estimate: MemoryEstimate, device_bytes: float, granularity: str | None = "auto", budget: int | None = None
     ) -> None:
-        def peak(tokens: int) -> float:
-            return estimate.peak(tokens, recompute=granularity == "full").total
+        def fitting(recompute: bool) -> int:
+            most = bisect_right(
+                range(1, _MOST_TOKENS), usable_bytes(device_bytes), key=lambda n: estimate.peak(n, recompute).total
+            )
+            return max(_FEWEST_TOKENS, most)
 
         self._granularity, setup = granularity, estimate.setup
-        fitting = bisect_right(range(1, _MOST_TOKENS), usable_bytes(device_bytes), key=peak)
-        self.tokens_that_fit = max(_FEWEST_TOKENS, fitting)
+        self.tokens_that_fit = fitting(granularity == "full")
+        self.family_budget = budget or fitting(granularity in ("auto", "full"))
+        self.shared_token_saving = estimate.shared_token_saving
         enough = _ENOUGH_TOKENS[setup.device_type] * setup.mesh.cp_world_size
         self.token_budget = budget or min(enough, self.tokens_that_fit)  # a longer sample runs alone
 
