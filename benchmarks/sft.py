@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.runner import compare, parse_arguments
-from benchmarks.workload import DEVICE, WARM_UP_STEPS, Workload
+from benchmarks.workload import DEVICE, SMALL_MODEL, WARM_UP_STEPS, Workload
 from twinkle_mcore.dataset import Dataset, DatasetMeta
 from twinkle_mcore.runtime.hub import resolve_model
 
@@ -31,7 +31,7 @@ def sft_workload(data: Path, model_id: str, timed_steps: int) -> Workload:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sft", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="gsm8k_train.jsonl, or the folder that holds it")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    parser.add_argument("--model", default=SMALL_MODEL, help="default: %(default)s")
     parser.add_argument("--peer-batch", type=int, default=1, help="samples in a micro-batch of the tuned peers")
     parser.add_argument("--peer-experts", help="adapt experts too, and run them in the peers as grouped_mm or eager")
     contenders = [name for name in CONTENDERS if name != "liger-peer" or DEVICE.type == "cuda"]

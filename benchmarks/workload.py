@@ -12,6 +12,7 @@ import torch
 
 from twinkle_mcore.data_format import IGNORE_INDEX
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP_STEPS = 2
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -112,8 +112,10 @@ def run_checks(
     """`folder` must be visible to every rank."""
     base = on_first_rank(lambda: fixtures.write_random_model(config, folder / "base"))
     adapter = on_first_rank(lambda: fixtures.write_random_adapter(base, LoraConfig(**_LORA), folder / "lora"))
+    vocab_size = config.get_text_config().vocab_size
+    calls = [*fixtures.uneven_calls(vocab_size), fixtures.branching_rows(vocab_size)]
     for mode, trained in (("LoRA", adapter), ("full", None)):
-        subject = Subject(base, trained, fixtures.uneven_calls(config.vocab_size))
+        subject = Subject(base, trained, calls)
         exact, model = subject.reference(), subject.build(**options)
         yield mode, check_exact(subject, model, exact)
         yield mode, check_low_precision(subject, low_precision, exact, **options)
