@@ -1,7 +1,7 @@
 """The trainers that are compared. Each takes a workload and returns its measurements.
 
-All train bf16 base weights with LoRA on every linear layer and expert, by AdamW at a constant rate with gradients clipped to 1.
-Each imports its own libraries, so that none is charged for another's memory.
+All train bf16 base weights with LoRA on every linear layer and expert, by AdamW at a constant rate with gradients
+clipped to 1. Each imports its own libraries, so that none is charged for another's memory.
 """
 
 import tempfile

@@ -4,12 +4,12 @@ import resource
 import sys
 import time
 from dataclasses import dataclass
-from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
+import numpy as np
 import torch
 
+from twinkle_kernels.prefixes import sorted_prefixes
 from twinkle_mcore.data_format import IGNORE_INDEX
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,8 +45,9 @@ class Workload:
     @property
     def distinct_timed_tokens(self) -> int:
         """Those that samples of a step begin with alike count once."""
-        steps = (sorted(sample["input_ids"] for sample in step) for step in self.steps[WARM_UP_STEPS:])
-        return self.timed_tokens - sum(len(commonprefix(pair)) for step in steps for pair in pairwise(step))
+        steps = ([sample["input_ids"] for sample in step] for step in self.steps[WARM_UP_STEPS:])
+        shared = (sorted_prefixes(np.concatenate(ids)[:, None], list(map(len, ids)))[1] for ids in steps)
+        return self.timed_tokens - sum(map(sum, shared))
 
 
 def count_labels(samples: list[Sample]) -> int:

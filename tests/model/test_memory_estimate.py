@@ -171,7 +171,7 @@ def test_flops_are_those_that_torch_counts_in_transformers(family):
     with FlopCounterMode(display=False) as counter:
         reference(torch.arange(length)[None]).logits.sum().backward()
     flops = TrainingFlops(Inventory.from_config(Architecture.of(config), None))
-    without_attention, one_pair = flops([1] * length, length), flops([2], 2) - flops([1, 1], 2)
-    assert flops([length], length) == pytest.approx(without_attention + one_pair * length * (length - 1) / 2)
+    without_attention, one_pair = flops([(0, 1)] * length, length), flops([(1, 1)], 1) - flops([(0, 1)], 1)
+    assert flops([(0, length)], length) == pytest.approx(without_attention + one_pair * length * (length - 1) / 2)
     # Eager attention multiplies the masked pairs too.
     assert without_attention + one_pair * length * (length - 1) == pytest.approx(counter.get_total_flops(), rel=0.03)

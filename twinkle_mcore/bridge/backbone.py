@@ -135,9 +135,9 @@ class Backbone:
         experts = [module for module in chunk.modules() if isinstance(module, Experts)]
         meshes = {True: self.groups.expert_fsdp_mesh(), False: self.groups.fsdp_mesh()}
         for module in (*experts, *chunk.decoder.layers, chunk):
-            fully_shard(module, mesh=meshes[isinstance(module, Experts)], mp_policy=policy)
-            module.set_gradient_divide_factor(1.0)
-            module.set_force_sum_reduction_for_comms(True)
+            sharded = fully_shard(module, mesh=meshes[isinstance(module, Experts)], mp_policy=policy)
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
 
     def _own_shards(self) -> Iterator[Shard]:
         """Each parameter once. A tied head is the embedding: the same tensor, or on a pipeline its copy."""

@@ -35,7 +35,7 @@ class Workload:
     def sample_flops(self) -> tuple[float, float]:
         """Of one sample in all the layers, and in the head."""
         flops = TrainingFlops(self.inventory)
-        return flops([self.seq_len], 0), flops([], self.seq_len)
+        return flops([(0, self.seq_len)], 0), flops([], self.seq_len)
 
 
 class Candidate:
