@@ -25,8 +25,8 @@ class Activations:
         self._hidden = self._architecture.config.hidden_size
         self._token_share = 1 / mesh.tp_world_size if mesh.sequence_parallel or self._options.experts else 1
         self.stream = self._hidden * self._token_share * itemsize  # between two layers
-        usage_of = functools.cache(lambda layer: self._of_layer(layer, recomputed))
-        self.layers = list(map(usage_of, inventory.layers))
+        self._usage_of = functools.cache(lambda layer: self._of_layer(layer, recomputed))
+        self.layers = list(map(self._usage_of, inventory.layers))
 
     def _of_layer(self, layer: Layer, recomputed_regions: tuple[str, ...]) -> Usage:
         tp, size = self._mesh.tp_world_size, self._itemsize
@@ -46,7 +46,7 @@ class Activations:
     def key_value_part(self, layer: Layer) -> float:
         """Of what the layer keeps for a token."""
         channels = self._inventory.key_value_channels(layer.mixer) * self._mesh.cp_world_size / self._mesh.tp_world_size
-        return channels * self._itemsize / self.of_layer(layer).kept
+        return channels * self._itemsize / self._usage_of(layer).kept
 
     def of_head(self) -> float:
         """With every token labelled: gathered, chosen and normalized rows, and their fp32 gradient twice."""
