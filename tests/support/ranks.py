@@ -13,19 +13,8 @@ from pathlib import Path
 
 import torch
 
-_MODELS = ("llama", "qwen2", "qwen3", "qwen3_moe", "mixtral", "granitemoe", "gpt_neox", "gemma3", "deepseek_v3")
-_MODELS += ("qwen3_5", "qwen3_5_moe")
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "tests.support.models",
-        "twinkle_mcore.cli.train_loop",
-        "twinkle_mcore.verify.checks",
-        *(f"transformers.models.{name}.modeling_{name}" for name in _MODELS),
-        "transformers.models.auto.tokenization_auto",
-        "pytest",
-    ]
-)
+_context.set_forkserver_preload(["tests.support.preload"])
 
 
 def free_port():
