@@ -1,12 +1,14 @@
 """`merge`, against PEFT with the adapter unmerged."""
 
+import json
 import os
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.convert.helpers import converted, edited_copy, json_in, tensors_in
-from tests.support.models import FAMILIES, ROWS, adapter_folder, everywhere, model_folder
+from tests.support.models import FAMILIES, ROWS, adapter_folder, chat_model_folder, everywhere, model_folder
 from twinkle_mcore.bridge import tiles
 from twinkle_mcore.cli import main
 from twinkle_mcore.convert import merge
@@ -53,6 +55,16 @@ def test_dtype_sets_the_results_type(tmp_path):
     merge(model_folder("qwen3"), adapter_folder(model_folder("qwen3")), tmp_path, dtype=torch.bfloat16)
     assert {values.dtype for values in tensors_in(tmp_path).values()} == {torch.bfloat16}
     assert json_in(tmp_path)["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("template", ["{{ messages }}", None])
+def test_the_adapters_chat_template_wins_if_it_has_one(template, tmp_path):
+    base = chat_model_folder()
+    adapter = adapter_folder(base)
+    settings = json_in(base, "tokenizer_config.json") | {"chat_template": template}
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    wanted = template or AutoTokenizer.from_pretrained(base).chat_template
+    assert AutoTokenizer.from_pretrained(merge(base, adapter, tmp_path)).chat_template == wanted
 
 
 def test_an_adapter_of_another_model_is_refused(tmp_path):

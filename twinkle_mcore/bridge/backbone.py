@@ -1,6 +1,7 @@
 """This rank's share of a Megatron model, built in place."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -59,7 +60,7 @@ class Backbone:
     @classmethod
     def outline(cls, architecture: Architecture) -> "Backbone":
         """The whole model, uncut and without memory. It needs no device and no other rank."""
-        with megatron_on_host():
+        with megatron_on_host(), warnings.catch_warnings(action="ignore"):  # Megatron's advice on training
             return cls(architecture, LoneGroups(), torch.float32)
 
     def across_stages[T](self, own: dict[str, T]) -> dict[str, T]:

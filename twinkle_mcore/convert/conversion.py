@@ -13,6 +13,7 @@ from twinkle_mcore.checkpoint.manifest import verify_files
 from twinkle_mcore.checkpoint.writer import widest_first, write_model_files
 from twinkle_mcore.convert.destination import check_free, new_folder
 from twinkle_mcore.convert.progress import reading
+from twinkle_mcore.convert.read_ahead import read_ahead
 from twinkle_mcore.convert.source import Location, SourceModel, checked_dtype
 from twinkle_mcore.convert.to_megatron import write_megatron
 from twinkle_mcore.runtime.checks import one_of
@@ -45,7 +46,7 @@ def convert(
             else:
                 shapes = widest_first(tensors.shapes, tensors.dtypes)
                 values = (tile.values for name in shapes for tile in tensors.in_bands(name))
-                records |= write_model_files(staging, shapes, tensors.dtypes, values)
+                records |= write_model_files(staging, shapes, tensors.dtypes, read_ahead(values))
         if verify:
             with reading(tensors, "Verifying", progress):
                 _compare(open_tensors(staging, lambda: model.outline), tensors)

@@ -19,7 +19,9 @@ from twinkle_mcore.checkpoint.weights import open_adapter_weights, saved_lora_co
 from twinkle_mcore.checkpoint.writer import widest_first, write_model_files
 from twinkle_mcore.convert.destination import check_free, new_folder
 from twinkle_mcore.convert.progress import reading
+from twinkle_mcore.convert.read_ahead import read_ahead
 from twinkle_mcore.convert.source import Location, SourceModel, checked_dtype
+from twinkle_mcore.runtime.files import read_json
 from twinkle_mcore.runtime.hub import resolve_model
 
 
@@ -45,13 +47,14 @@ def merge(
         _describe_training(folder, staging, model)
         write_model_card(staging, model.architecture, model.name, merger.plan, merged=True)
         with reading(model.tensors, "Merging", progress):
-            records |= write_model_files(staging, merger.shapes, merger.dtypes, merger.values())
+            records |= write_model_files(staging, merger.shapes, merger.dtypes, read_ahead(merger.values()))
     return destination
 
 
 def _describe_training(adapter: Path, staging: Path, model: SourceModel) -> None:
     """The adapter's tokenizer has the chat template that it was trained with, and its config the stop token."""
-    if (adapter / "tokenizer_config.json").is_file():
+    settings = adapter / "tokenizer_config.json"
+    if settings.is_file() and read_json(settings).get("chat_template"):
         (staging / "chat_template.jinja").unlink(missing_ok=True)  # It would override one inside that file.
     configs = [description.CONFIG, description.ADAPTER_CONFIG, description.GENERATION_CONFIG]
     description.copy_files(adapter, staging, description.SMALL_FILES, leave=configs)
