@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from twinkle_mcore.data_format import IGNORE_INDEX
+from twinkle_mcore.runtime.arrays import as_array, is_sequence
 
 _MEDIA = ("images", "videos", "audios", "pixel_values", "pixel_values_videos", "inputs_embeds")
 _TOKEN_FIELDS = ("input_ids", "labels", "position_ids", "attention_mask")
@@ -38,9 +39,9 @@ def split_rows(inputs: Any) -> list[Mapping[str, Any]]:
     """One row, a list of rows, or a dict of padded [batch, length] fields, as a list of rows."""
     if isinstance(inputs, Mapping):
         ids = inputs.get("input_ids")
-        if ids is None or not _is_sequence(ids) or not len(ids) or not _is_sequence(ids[0]):
+        if ids is None or not is_sequence(ids) or not len(ids) or not is_sequence(ids[0]):
             return [inputs]
-        split = {name for name, values in inputs.items() if _is_sequence(values) and len(values) == len(ids)}
+        split = {name for name, values in inputs.items() if is_sequence(values) and len(values) == len(ids)}
         return [
             {key: value[row] if key in split else value for key, value in inputs.items()} for row in range(len(ids))
         ]
@@ -49,20 +50,10 @@ def split_rows(inputs: Any) -> list[Mapping[str, Any]]:
     return list(inputs)
 
 
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim > 0)
-
-
-def _as_array(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    return np.asarray(values)
-
-
 def _integers(row: Mapping[str, Any], name: str, length: int | None = None) -> np.ndarray | None:
     if row.get(name) is None:
         return None
-    values = _as_array(row[name])
+    values = as_array(row[name])
     kinds = "iubf" if name == "attention_mask" else "iu"
     if values.ndim != 1 or (values.size and values.dtype.kind not in kinds):
         raise ValueError(f"`{name}` must be a flat list of integers")
@@ -123,6 +114,6 @@ def _read_sample(row: Mapping[str, Any], vocab_size: int, shifted: bool, ignore_
 
 def _unpadded(value: Any, places: np.ndarray, width: int) -> Any:
     """Fields with a number for each token become arrays; the rest stay as they are."""
-    if _is_sequence(value) and len(value) == width and isinstance(value[0], int | float | np.number | torch.Tensor):
-        return _as_array(value)[places]
+    if is_sequence(value) and len(value) == width and isinstance(value[0], int | float | np.number | torch.Tensor):
+        return as_array(value)[places]
     return value

@@ -18,6 +18,12 @@ def non_negative(name: str, value: Any, below: float = math.inf) -> float:
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name}={value!r} is not supported. Choose one of {', '.join(map(repr, choices))}.")

@@ -1,4 +1,4 @@
-"""Metrics: `accumulate` after each call, `calculate` over everything since the last `reset`."""
+"""What every metric has, and those that suit any loss."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -110,6 +110,3 @@ class Accuracy(Metric):
     def calculate(self) -> dict[str, float]:
         correct, total = map(sum, zip(*self.gather((self._correct, self._total)), strict=True))
         return {"accuracy": correct / total, "correct_tokens": correct, "total_tokens": total} if total else {}
-
-
-METRICS = {"Accuracy": Accuracy, "LossMetric": LossMetric, "TrainMetric": TrainMetric}
