@@ -12,6 +12,7 @@ from torch import Tensor
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.engine import scoring
 from twinkle_mcore.engine.batch import pack
+from twinkle_mcore.engine.distillation import states_by_sample, with_teacher_states
 from twinkle_mcore.engine.expert_balance import AuxiliaryLoss, new_ledger, summed_over_ranks
 from twinkle_mcore.engine.flops import TrainingFlops
 from twinkle_mcore.engine.loss_inputs import LossKeywords
@@ -89,6 +90,7 @@ class Call:
         self.expert_sums: np.ndarray | None = None  # of `summed_over_ranks`, after `results`
         self._outputs: dict[int, dict[str, Tensor]] = {}
         self._host_logits: dict[int, np.ndarray] = {}
+        self._host_states: dict[int, np.ndarray] = {}  # by sample
         self._sums: dict[int, Tensor] = {}
         self._graphs: list[tuple[Tensor, dict[str, Tensor]]] = []
         self._losses: list[Tensor] = []
@@ -138,13 +140,17 @@ class Call:
             adapter=self._options.adapter,
             dropout_seed=None if seed is None else derive_seed(seed, index, mesh.data_rank, mesh.cp_rank),
         )
-        return chunk(batch.input_ids, batch.label_rows, batch.targets, context, self._options.head)
+        head = with_teacher_states(self._options.head, batch) if chunk.post_process else self._options.head
+        return chunk(batch.input_ids, batch.label_rows, batch.targets, context, head)
 
     def _outputs_of(self, index: int, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
         outputs = scoring.whole_sample_outputs(self._batches[index], scores, self._backbone.groups.cp)
         self._outputs[index] = {name: outputs[name].detach() for name in ("logps", "predictions") if name in outputs}
         if self._options.return_logits and "logits" in outputs:
             self._host_logits[index] = outputs["logits"].numpy(force=True)  # now, or they would pile up on the device
+        if scores.states is not None:
+            states = states_by_sample(self._batches[index], scores.states, self._backbone.groups.cp)
+            self._host_states.update(zip(self._micro_batches[index], states, strict=True))
         return scoring.zero_loss(scores), outputs
 
     def _loss(
@@ -185,7 +191,8 @@ class Call:
             if index in self._host_logits:
                 own["logits"] = self._host_logits[index]
             for row, item in enumerate(self._micro_batches[index]):
-                results[item] = scoring.sample_result(self._batches[index].samples[row], row, own)
+                result = scoring.sample_result(self._batches[index].samples[row], row, own)
+                results[item] = result._replace(states=self._host_states.get(item))
         speaks = mesh.tp_rank == mesh.cp_rank == 0 and mesh.pp_rank == mesh.pp_world_size - 1
         totals = self._agree_on_totals(self._own_totals(host[len(keys) :]) if speaks else Totals())
         results = value_from(mesh.pp_world_size - 1, results, groups.host_pp)

@@ -27,6 +27,7 @@ class Sample:
     token_places: np.ndarray
     width: int  # of the caller's row
     other_fields: dict[str, Any]
+    teacher_states: np.ndarray | None = None  # [labels, hidden]
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -49,26 +49,28 @@ class SampleResult(NamedTuple):
     logps: np.ndarray
     predictions: np.ndarray | None
     logits: np.ndarray | None
+    states: np.ndarray | None = None  # by label
+
+
+def placed(values: Tensor, places: Tensor, length: int, cp_group: dist.ProcessGroup) -> Tensor:
+    """Every CP rank's values at their places, among zeros."""
+    whole = values.new_zeros(length, *values.shape[1:]).index_copy(0, places, values)
+    # Every CP rank computes the same loss, so the sum's backward pass is the identity.
+    return reduce_from_tensor_model_parallel_region(whole, group=cp_group) if cp_group.size() > 1 else whole
 
 
 def whole_sample_outputs(batch: PackedBatch, scores: Scores, cp_group: dist.ProcessGroup) -> dict[str, Tensor]:
     """The scores as [samples, longest] tensors, the same on every CP rank."""
-
-    def placed(values: Tensor, places: Tensor, length: int) -> Tensor:
-        whole = values.new_zeros(length, *values.shape[1:]).index_copy(0, places, values)
-        # Every CP rank computes the same loss, so the sum's backward pass is the identity.
-        return reduce_from_tensor_model_parallel_region(whole, group=cp_group) if cp_group.size() > 1 else whole
-
     count, longest = batch.grid
     per_label = {"logps": scores.logprobs, "entropies": scores.entropy, "predictions": scores.predictions}
     outputs = {
-        name: placed(values, batch.label_slots, count * longest).view(count, longest)
-        for name, values in per_label.items()
+        name: placed(values, batch.label_slots, count * longest, cp_group).view(count, longest)
+        for name, values in (per_label | {"divergences": scores.divergences}).items()
         if values is not None
     }
     if scores.logits is not None and batch.samples:
         lengths = [len(sample) for sample in batch.samples]
-        logits = placed(scores.logits, batch.stream_places, batch.tree.token_count)
+        logits = placed(scores.logits, batch.stream_places, batch.tree.token_count, cp_group)
         shares = batch.stream.tree.token_count < sum(lengths)
         logits = logits[batch.token_places] if shares else logits[: sum(lengths)]
         outputs["logits"] = torch.nn.utils.rnn.pad_sequence(list(logits.split(lengths)), batch_first=True)

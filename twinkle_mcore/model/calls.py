@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,18 +10,22 @@ import torch
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.data_format import IGNORE_INDEX
 from twinkle_mcore.engine.call import Call, PassOptions, Summary, by_data_rank
-from twinkle_mcore.engine.loss_inputs import LossKeywords
+from twinkle_mcore.engine.loss_inputs import LossKeywords, layout_of
 from twinkle_mcore.engine.memory.policy import MemoryPolicy
 from twinkle_mcore.engine.planner import Bounds, plan_call
 from twinkle_mcore.engine.samples import Sample, read_samples, split_rows
 from twinkle_mcore.engine.scoring import SampleResult, Totals
 from twinkle_mcore.engine.units import Sharing
 from twinkle_mcore.layers.adapter import AdapterWeights
-from twinkle_mcore.layers.head import HeadOptions
+from twinkle_mcore.layers.head import HeadCopy, HeadOptions
+from twinkle_mcore.loss.alignment import Layout
+from twinkle_mcore.model.objective import NoLoss, in_call, needs_keywords, teacher_of
 from twinkle_mcore.model.options import check_temperature
 from twinkle_mcore.model.slot import Slot
+from twinkle_mcore.model.teaching import consult_teacher
 from twinkle_mcore.runtime.checks import positive_int
-from twinkle_mcore.runtime.messages import together_sharing
+from twinkle_mcore.runtime.groups import MeshGroups
+from twinkle_mcore.runtime.messages import together, together_sharing
 from twinkle_mcore.runtime.seeds import derive_seed
 
 type Rows = list[Mapping[str, Any]]
@@ -37,10 +41,15 @@ class Request:
     labels_shifted: bool | None
     loss_keywords: Mapping[str, Any] | None = None  # None where the loss comes in a later call
     disable_lora: bool = False
+    head_copy: HeadCopy | None = None  # for a teacher's pass
 
     @property
     def is_training(self) -> bool:
-        return self.method != "forward_only"
+        return self.method not in ("forward_only", "teach")
+
+    def loss_of(self, slot: Slot) -> Any:
+        only_scores = not (self.is_training or self.loss_keywords) and needs_keywords(slot.loss)
+        return NoLoss() if only_scores or self.head_copy else slot.loss
 
 
 @dataclass(frozen=True)
@@ -48,16 +57,34 @@ class Prepared:
     slot: Slot
     call: Call
     rows: Rows
+    layouts: list[Layout]
+    loss: Callable[..., Any]
+    given: Mapping[str, Any]  # the loss's keywords as the caller passed them
     keywords: LossKeywords | None
 
     def run(self, loss_scale: float | None) -> None:
         assert self.keywords is not None
-        self.call.run(self.slot.loss, self.keywords, loss_scale)
+        self.call.run(self.loss, self.keywords, loss_scale)
+
+    def with_loss(self, given: Mapping[str, Any], groups: MeshGroups) -> "Prepared":
+        """Collective: apply the loss after a `forward`."""
+        loss = self.slot.loss
+        if teacher_of(loss) is not None and loss is not self.loss:
+            raise RuntimeError("A teacher scores the samples in `forward`, so call set_loss before it.")
+        keywords = together("calculate_loss", groups.host_world, lambda: LossKeywords(loss, given, self.layouts))
+        loss = in_call(loss, self.layouts, groups.host_data)
+        self.call.apply_loss(loss, keywords)
+        return replace(self, loss=loss, given=given, keywords=keywords)
+
+    def record(self, is_training: bool, output: Mapping[str, Any], totals: Totals) -> None:
+        if not isinstance(self.loss, NoLoss):
+            about_loss = {**self.given, "loss_function": self.loss, "layouts": self.layouts}
+            self.slot.record_call(is_training, self.rows, output, totals, about_loss)
 
     def results(self) -> tuple[dict[str, Any], Totals]:
         totals, samples = self.call.results()
         output = {
-            "loss": totals.mean_loss,
+            "loss": None if isinstance(self.loss, NoLoss) else totals.mean_loss,
             "logps": _column(samples, "logps"),
             "logits": _column(samples, "logits") or None,
         }
@@ -65,7 +92,7 @@ class Prepared:
             output["predictions"] = _column(samples, "predictions")
         if (sums := self.call.expert_sums) is not None:
             output["expert_load"] = torch.from_numpy(sums[:, :-1]).long()
-            if self.slot.aux_loss_coefficient:
+            if self.slot.aux_loss_coefficient and output["loss"] is not None:
                 output["aux_loss"] = float(sums[:, -1].sum()) / (totals.divisor or math.nan)
         return output, totals
 
@@ -78,24 +105,27 @@ def prepare(
     request: Request, slot: Slot, backbone: Backbone, memory: MemoryPolicy, template: Callable[[], Any], seed: int
 ) -> Prepared:
     """Collective: if any rank's arguments are bad, every rank raises before the model runs."""
+    loss, vocab_size = request.loss_of(slot), backbone.architecture.config.vocab_size
 
-    def read() -> tuple[Rows, list[Sample], LossKeywords | None]:
+    def read() -> tuple[Rows, list[Sample], list[Layout], LossKeywords | None]:
         check_temperature(request.temperature)
         if request.micro_batch_size is not None:
             positive_int("micro_batch_size", request.micro_batch_size)
         rows = _encoded_rows(request, slot, template)
         samples = read_samples(
             rows,
-            backbone.architecture.config.vocab_size,
+            vocab_size,
             shifted=request.labels_shifted is not False,
             need_labels=request.method == "forward_backward",
-            ignore_index=getattr(slot.loss, "ignore_index", IGNORE_INDEX),
+            ignore_index=getattr(loss if request.head_copy else slot.loss, "ignore_index", IGNORE_INDEX),
         )
-        keywords = request.loss_keywords
-        return rows, samples, None if keywords is None else LossKeywords(slot.loss, keywords, len(samples))
+        keywords, layouts = request.loss_keywords, [layout_of(sample, vocab_size) for sample in samples]
+        return rows, samples, layouts, None if keywords is None else LossKeywords(loss, keywords, layouts)
 
-    action, unit_size = f"{request.method} of adapter {slot.name!r}", getattr(slot.loss, "samples_per_unit", 1)
-    logits = request.return_logits or slot.needs_logits
+    action, unit_size = f"{request.method} of adapter {slot.name!r}", getattr(loss, "samples_per_unit", 1)
+    if request.method == "check_memory":  # its rows are whole micro-batches
+        unit_size = 1
+    logits = request.return_logits or getattr(loss, "require_logits", False)
     limits = memory.limits(slot.inventory, training=request.is_training, logits=logits)
     sharing = None
     if slot.shares_prefixes(request.is_training):
@@ -104,9 +134,12 @@ def prepare(
     own, summaries = together_sharing(
         action, backbone.groups.host_world, read, lambda read: Summary.of(read[1], unit_size, sharing)
     )
-    rows, samples, keywords = own
+    rows, samples, layouts, keywords = own
     summaries = by_data_rank(summaries, backbone.mesh)
     _check_whole_batch(summaries, request.labels_shifted)
+    loss, teacher = in_call(loss, layouts, backbone.groups.host_data), None
+    if teacher_of(loss) is not None:
+        samples, teacher = consult_teacher(loss, samples, backbone, request.temperature)
     lengths = [summary.lengths for summary in summaries]
     most_samples = request.micro_batch_size
     if logits:  # they are padded to a micro-batch's longest sample
@@ -120,16 +153,20 @@ def prepare(
     memory.choose_recompute(limits, plan.most_tokens * kept_batches if request.is_training else 0)
     head = HeadOptions(
         temperature=request.temperature,
-        entropy=getattr(slot.loss, "require_entropy", False),
+        entropy=getattr(loss, "require_entropy", False),
         predictions=any(getattr(metric, "require_predictions", False) for metric in slot.metrics[request.is_training]),
         logits=logits,
+        teacher=teacher,
+        copy=request.head_copy,
     )
     dropout_seed = derive_seed(seed, slot.cur_step) if request.is_training else None
     weights = AdapterWeights() if request.disable_lora else slot.weights
     options = PassOptions(
-        weights, head, dropout_seed, request.return_logits, slot.flops, sharing, slot.auxiliary_loss()
+        weights, head, dropout_seed, request.return_logits, slot.flops, sharing, slot.auxiliary_loss(loss)
     )
-    return Prepared(slot, Call(backbone, plan, samples, options), rows, keywords)
+    return Prepared(
+        slot, Call(backbone, plan, samples, options), rows, layouts, loss, request.loss_keywords or {}, keywords
+    )
 
 
 def _encoded_rows(request: Request, slot: Slot, template: Callable[[], Any]) -> Rows:
@@ -143,7 +180,7 @@ def _encoded_rows(request: Request, slot: Slot, template: Callable[[], Any]) -> 
             raise ValueError("The template split or dropped a chat. Encode the chats before passing them to the model.")
         for index, feature in zip(chats, features, strict=True):
             rows[index] = feature
-    return split_rows(slot.processor(rows)) if slot.processor and rows else rows
+    return split_rows(slot.processor(rows)) if slot.processor and rows and not request.head_copy else rows
 
 
 def _check_whole_batch(summaries: Sequence[Summary], labels_shifted: bool | None) -> None:

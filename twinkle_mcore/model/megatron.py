@@ -17,22 +17,24 @@ from twinkle_mcore.checkpoint.assembly import assemble_all
 from twinkle_mcore.checkpoint.description import add_stop_tokens
 from twinkle_mcore.checkpoint.export import base_name
 from twinkle_mcore.checkpoint.weights import holds_adapter, verify_checkpoint
-from twinkle_mcore.engine.loss_inputs import LossKeywords
 from twinkle_mcore.engine.memory.estimate import Setup
 from twinkle_mcore.engine.memory.policy import Limits, MemoryPolicy
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
 from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
 from twinkle_mcore.engine.training import TrainingState
+from twinkle_mcore.layers.head import HeadCopy
 from twinkle_mcore.layers.linear import use_fp8
 from twinkle_mcore.loss import LOSSES
 from twinkle_mcore.metric import METRICS
 from twinkle_mcore.model import options
 from twinkle_mcore.model.calls import Prepared, Request, prepare
+from twinkle_mcore.model.objective import teacher_of
 from twinkle_mcore.model.rehearsal import rehearse, worst_micro_batches
 from twinkle_mcore.model.slot import Slot, StateOptions
 from twinkle_mcore.model.slots import Slots
 from twinkle_mcore.model.storage import Storage
+from twinkle_mcore.model.teaching import Lesson, check_same_tokens, whole_head
 from twinkle_mcore.runtime import session
 from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.components import build_component, find_class
@@ -151,7 +153,10 @@ class TwinkleModel:
         self._add(slot)
 
     def set_loss(self, loss_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
-        self._slots.get(adapter_name).loss = build_component(loss_cls, LOSSES, "loss", **kwargs)
+        slot, loss = self._slots.get(adapter_name), build_component(loss_cls, LOSSES, "loss", **kwargs)
+        if (teacher := teacher_of(loss)) is not None:
+            check_same_tokens(self.get_vocabulary(adapter_name=slot.name), teacher.get_vocabulary())
+        slot.set_loss(loss)
 
     def set_optimizer(self, optimizer_cls: Any, *, adapter_name: str | None = None, **kwargs: Any) -> None:
         self._slots.get(adapter_name).set_optimizer(OptimizerRecipe.of(optimizer_cls, kwargs))
@@ -219,7 +224,7 @@ class TwinkleModel:
             prepared.run(state.loss_scale.value)
             output, totals = prepared.results()
         slot.count_backward(totals)
-        slot.record_call(True, prepared.rows, output, totals)
+        prepared.record(True, output, totals)
         return output
 
     @watched()
@@ -235,7 +240,10 @@ class TwinkleModel:
         adapter_name: str | None = None,
         **loss_kwargs: Any,
     ) -> dict[str, Any]:
-        """The same result without gradients or dropout. It feeds the evaluation metrics."""
+        """The same result without gradients or dropout. It feeds the evaluation metrics.
+
+        If the loss needs keywords and none are given, the samples are only scored: `loss` is None and no metric is fed.
+        """
         slot = self._slots.get(adapter_name)
         request = Request(
             "forward_only",
@@ -250,7 +258,7 @@ class TwinkleModel:
         prepared = self._prepare(request, slot)
         prepared.run(None)
         output, totals = prepared.results()
-        slot.record_call(False, prepared.rows, output, totals)
+        prepared.record(False, output, totals)
         return output
 
     @watched()
@@ -281,11 +289,10 @@ class TwinkleModel:
         prepared, _ = self._continued("calculate_loss", adapter_name)
         slot = prepared.slot
         self._open_calls[slot.name] = prepared, None
-        keywords = self._together("calculate_loss", lambda: LossKeywords(slot.loss, loss_kwargs, len(prepared.rows)))
-        prepared.call.apply_loss(slot.loss, keywords)
+        prepared = prepared.with_loss(loss_kwargs, self._groups)
         output, totals = prepared.results()
         self._open_calls[slot.name] = prepared, totals
-        slot.record_call(True, prepared.rows, output, totals)
+        prepared.record(True, output, totals)
         return totals.mean_loss
 
     @watched()
@@ -298,6 +305,16 @@ class TwinkleModel:
         with state.accumulating(overlap=False):
             prepared.call.backward(state.loss_scale.value)
         slot.count_backward(totals)
+
+    @watched()
+    def teach(self, *, inputs: Any, temperature: float = 1.0, adapter_name: str | None = None) -> Lesson:
+        """What a student needs to form this model's logits at the labels of encoded rows. `GKDLoss` calls it."""
+        head = HeadCopy()
+        request = Request("teach", inputs, None, temperature, False, True, {}, head_copy=head)
+        prepared = self._prepare(request, self._slots.get(adapter_name))
+        prepared.run(None)
+        states = [sample.states for sample in prepared.call.results()[1] if sample.states is not None]
+        return Lesson(states, whole_head(head, self._backbone, temperature))
 
     @watched()
     def check_memory(self, sample_lengths: Sequence[int], *, adapter_name: str | None = None) -> None:
@@ -457,6 +474,13 @@ class TwinkleModel:
         """Like `get_state_dict`, for the unclipped gradient of the mean loss since the last `zero_grad`."""
         slot, state = self._trainable(adapter_name)
         return self._whole_tensors(slot, state.mean_gradients())
+
+    def get_vocabulary(self, *, adapter_name: str | None = None) -> dict[str, int]:
+        """The tokenizer's id for each token; empty for a model that has no tokenizer."""
+        try:
+            return self._template(self._slots.get(adapter_name)).tokenizer.get_vocab()
+        except FileNotFoundError:
+            return {}
 
     def get_train_configs(self, *, adapter_name: str | None = None) -> str:
         slot = self._slots.get(adapter_name)

@@ -47,9 +47,9 @@ def rehearse(worst: Worst, slot: Slot, backbone: Backbone, prepare: Callable[[Re
     request = Request("check_memory", [row] * worst.micro_batches, 1, 1.0, False, True)
     try:
         moments = _room_for_moments(state, backbone.device)
-        call, loss = prepare(request, slot).call, CrossEntropyLoss(reduction="sum")
+        prepared, loss = prepare(request, slot), CrossEntropyLoss(reduction="sum")
         with state.accumulating(overlap=False):
-            call.run(loss, LossKeywords(loss, {}, worst.micro_batches), state.loss_scale.value)
+            prepared.call.run(loss, LossKeywords(loss, {}, prepared.layouts), state.loss_scale.value)
         del moments
     except torch.OutOfMemoryError as error:
         raise ValueError(_advice(worst)) from error

@@ -20,12 +20,15 @@ from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
 from twinkle_mcore.engine.training import StepReport, TrainingState
 from twinkle_mcore.layers.adapter import AdapterWeights
-from twinkle_mcore.loss import CrossEntropyLoss
-from twinkle_mcore.metric import LossMetric, Metric, TrainMetric
+from twinkle_mcore.loss import CrossEntropyLoss, GRPOLoss
+from twinkle_mcore.loss.preference import PreferenceLoss
+from twinkle_mcore.metric import DPOMetric, GRPOMetric, LossMetric, Metric, TrainMetric
 from twinkle_mcore.model.expert_metric import ExpertMetric
 from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.runtime.messages import gather_values
+
+_METRIC_OF_LOSS = {GRPOLoss: GRPOMetric, PreferenceLoss: DPOMetric}
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Slot:
         self.inventory = Inventory(backbone.architecture, backbone.shapes, adapter.plan if adapter else None)
         self.flops = TrainingFlops(self.inventory)
         self.loss: Callable[..., Any] = CrossEntropyLoss(reduction="sum")
+        self._metrics_of_loss: list[tuple[bool, Metric]] = []
         self.template: Any = None
         self.processor: Callable[[Any], Any] | None = None
         self.metrics: dict[bool, list[Any]] = {True: [LossMetric(), TrainMetric()], False: [LossMetric()]}
@@ -71,6 +75,20 @@ class Slot:
         if self.state is not None:
             self.state.gradients.close()
             self.state = None
+
+    def set_loss(self, loss: Callable[..., Any]) -> None:
+        """Policy and preference losses bring their metric, unless the caller has added one."""
+        self.loss = loss
+        for is_training, metric in self._metrics_of_loss:
+            self.metrics[is_training].remove(metric)
+        self._metrics_of_loss = [
+            (is_training, kind())
+            for family, kind in _METRIC_OF_LOSS.items()
+            for is_training, present in self.metrics.items()
+            if isinstance(loss, family) and not any(isinstance(metric, kind) for metric in present)
+        ]
+        for is_training, metric in self._metrics_of_loss:
+            self.add_metric(metric, is_training)
 
     def set_optimizer(self, recipe: OptimizerRecipe) -> None:
         fused = self.adapter is None or any(
@@ -109,16 +127,16 @@ class Slot:
         """Samples that share a token would share its dropout mask."""
         return not (is_training and self.adapter and self.adapter.plan.config.lora_dropout)
 
-    def auxiliary_loss(self) -> AuxiliaryLoss | None:
+    def auxiliary_loss(self, loss: Any) -> AuxiliaryLoss | None:
         if not self.aux_loss_coefficient:
             return None
-        if not hasattr(self.loss, "sample_weights"):
+        if not hasattr(loss, "sample_weights"):
             raise ValueError(
-                f"With router_aux_loss_coef, {type(self.loss).__name__} needs a method `sample_weights(label_counts)` "
+                f"With router_aux_loss_coef, {type(loss).__name__} needs a method `sample_weights(label_counts)` "
                 "that returns what each sample adds to its count: `label_counts` itself if it counts tokens."
             )
         scale = self.state.loss_scale.value if self.state else 1.0
-        return AuxiliaryLoss(self.aux_loss_coefficient, self.loss.sample_weights, scale)
+        return AuxiliaryLoss(self.aux_loss_coefficient, loss.sample_weights, scale)
 
     def set_accumulation(self, steps: int | None) -> None:
         if steps is not None:
@@ -163,14 +181,19 @@ class Slot:
         self.metrics[is_training].append(metric)
 
     def record_call(
-        self, is_training: bool, rows: Sequence[Mapping[str, Any]], outputs: Mapping[str, Any], totals: Totals
+        self,
+        is_training: bool,
+        rows: Sequence[Mapping[str, Any]],
+        outputs: Mapping[str, Any],
+        totals: Totals,
+        about_loss: Mapping[str, Any],
     ) -> None:
         call = {"loss_sum": totals.loss, "loss_count": totals.divisor, "tokens": totals.tokens, "flops": totals.flops}
         call["shared_tokens"] = totals.shared_tokens
         if self.state is not None:
             call["learning_rate"] = self.state.learning_rate
         for metric in self.metrics[is_training]:
-            metric.accumulate(rows, outputs, **call)
+            metric.accumulate(rows, outputs, **{**about_loss, **call})
 
     def record_step(self, report: StepReport) -> None:
         for metric in self.metrics[True]:
