@@ -1,6 +1,7 @@
 """Every loss through the model, against the same loss on the whole batch of Hugging Face + PEFT's outputs."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import pytest
@@ -120,8 +121,19 @@ def test_one_process(kind, size):
     assert_within(errors_on(subject, subject.exact, micro_batch_size=size))
 
 
+def _metrics_after_a_refusal(subject, layout):
+    model = build(*subject.student, device_mesh=mesh_of(layout))
+    model.set_loss("GRPOLoss")
+    rows = ROWS[:3]  # none for the last of four data ranks
+    with pytest.raises(ValueError, match="not finite"):
+        model.forward_only(inputs=compare.own_share(model, rows), advantages=compare.own_share(model, [1, math.inf, 1]))
+    own = {key: compare.own_share(model, subject.keywords[key][:3]) for key in POLICY}
+    model.forward_only(inputs=compare.own_share(model, rows), **own)
+    return model.calculate_metric(False)
+
+
 def _on_meshes(subjects):
-    return {
+    return _metrics_after_a_refusal(subjects["lora"], "dp4"), {
         **errors_on(subjects["lora"], CASES, "dp2 x cp2", "tp2 x pp2"),
         **errors_on(subjects["lora"], ["GRPO", "DPO", "GKD top", "GKD teacher"], "tp2+sp x pp2", "dp2 x cp2"),
         **errors_on(subjects["capped"], ["GKD teacher"], "dp2 x tp2", "fsdp2 x tp2", micro_batch_size=1),
@@ -130,7 +142,9 @@ def _on_meshes(subjects):
 
 
 def test_four_ranks():
-    for errors in run_ranks(4, _on_meshes, subjects()):
+    wanted = _metrics_after_a_refusal(subjects()["lora"], "")
+    for metrics, errors in run_ranks(4, _on_meshes, subjects()):
+        assert metrics == pytest.approx(wanted, rel=1e-4)
         assert_within(errors)
 
 
