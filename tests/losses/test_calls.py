@@ -128,6 +128,14 @@ def test_bad_settings_are_named(name, options):
         LOSSES[name](**options)
 
 
+def test_a_pair_loss_cannot_follow_a_forward_pass_that_may_have_split_pairs(model):
+    model.set_loss("CrossEntropyLoss")
+    model.forward(inputs=ROWS, micro_batch_size=2)
+    model.set_loss("SimPOLoss")
+    with pytest.raises(RuntimeError, match="call set_loss before"):
+        model.calculate_loss()
+
+
 def test_extreme_scores_stay_finite():
     logps = torch.zeros(MASK.shape, requires_grad=True)
     policy = GRPOLoss()(INPUTS, {"logps": logps}, advantages=[-1] * 4, old_logps=[-500] * 4)

@@ -69,8 +69,9 @@ class Prepared:
     def with_loss(self, given: Mapping[str, Any], groups: MeshGroups) -> "Prepared":
         """Collective: apply the loss after a `forward`."""
         loss = self.slot.loss
-        if teacher_of(loss) is not None and loss is not self.loss:
-            raise RuntimeError("A teacher scores the samples in `forward`, so call set_loss before it.")
+        regroups = _unit_size(self.loss) % _unit_size(loss)
+        if regroups or (teacher_of(loss) is not None and loss is not self.loss):
+            raise RuntimeError("A loss over pairs, or with a teacher, shapes `forward`, so call set_loss before it.")
         keywords = together("calculate_loss", groups.host_world, lambda: LossKeywords(loss, given, self.layouts))
         loss = in_call(loss, self.layouts, groups.host_data)
         self.call.apply_loss(loss, keywords)
@@ -95,6 +96,10 @@ class Prepared:
             if self.slot.aux_loss_coefficient and output["loss"] is not None:
                 output["aux_loss"] = float(sums[:, -1].sum()) / (totals.divisor or math.nan)
         return output, totals
+
+
+def _unit_size(loss: Callable[..., Any]) -> int:
+    return getattr(loss, "samples_per_unit", 1)
 
 
 def _column(samples: Sequence[SampleResult], name: str) -> list[torch.Tensor]:
@@ -122,7 +127,7 @@ def prepare(
         keywords, layouts = request.loss_keywords, [layout_of(sample, vocab_size) for sample in samples]
         return rows, samples, layouts, None if keywords is None else LossKeywords(loss, keywords, layouts)
 
-    action, unit_size = f"{request.method} of adapter {slot.name!r}", getattr(loss, "samples_per_unit", 1)
+    action, unit_size = f"{request.method} of adapter {slot.name!r}", _unit_size(loss)
     if request.method == "check_memory":  # its rows are whole micro-batches
         unit_size = 1
     logits = request.return_logits or getattr(loss, "require_logits", False)

@@ -42,7 +42,8 @@ def rehearse(worst: Worst, slot: Slot, backbone: Backbone, prepare: Callable[[Re
     state = slot.training_state()
     if state.window.samples:
         raise RuntimeError("check_memory would discard gradients: call it before a backward pass, or after a step.")
-    ids = np.random.default_rng(0).integers(backbone.architecture.config.vocab_size, size=worst.tokens + 1)
+    # The last ids may be padding that a teacher lacks.
+    ids = np.random.default_rng(0).integers(backbone.architecture.config.vocab_size // 2, size=worst.tokens + 1)
     row = {"input_ids": ids[:-1], "labels": ids[1:], "position_ids": np.arange(worst.tokens) % worst.longest}
     request = Request("check_memory", [row] * worst.micro_batches, 1, 1.0, False, True)
     try:

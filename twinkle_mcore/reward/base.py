@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from twinkle_mcore.data_format import SampleResponse
+
 
 class Reward:
     """Subclass it and define `__call__(trajectories, ground_truths)`, which returns a float for each trajectory."""
@@ -12,8 +14,11 @@ class Reward:
 
 def rows_of(item: Any) -> list[Mapping[str, Any]]:
     """A trajectory as it is, or one for each sequence of a sampler's response."""
-    if hasattr(item, "sequences"):
-        return [sequence.new_input_feature for sequence in item.sequences]
+    if isinstance(item, SampleResponse):
+        return [
+            {"messages": [{"role": "assistant", "content": sequence.decoded}], **(sequence.new_input_feature or {})}
+            for sequence in item.sequences
+        ]
     if not isinstance(item, Mapping):
         raise TypeError(f"A reward takes a list of trajectories or of sampler responses, not of {type(item).__name__}.")
     return [item]
