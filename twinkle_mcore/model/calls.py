@@ -84,7 +84,7 @@ class Prepared:
 
     def results(self) -> tuple[dict[str, Any], Totals]:
         totals, samples = self.call.results()
-        output = {
+        output: dict[str, Any] = {
             "loss": None if isinstance(self.loss, NoLoss) else totals.mean_loss,
             "logps": _column(samples, "logps"),
             "logits": _column(samples, "logits") or None,
