@@ -31,8 +31,8 @@ def new_ledger(batch: PackedBatch, backbone: Backbone, loss: AuxiliaryLoss | Non
     if loss is not None:
         squares = np.square(batch.sequence_lengths, dtype=float)
         weights = (loss.sample_weights(batch.sequence_labels) / (len(experts.layers) * squares)).astype(np.float32)
-        tensors = (to_device(array, backbone.device) for array in (batch.stream.paths, weights))
-        ledger.balance = Balance(*tensors, loss.coefficient * loss.loss_scale)
+        paths, by_sample = (to_device(array, backbone.device) for array in (batch.stream.paths, weights))
+        ledger.balance = Balance(paths, by_sample, loss.coefficient * loss.loss_scale)
     return ledger
 
 
