@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.commands import ROOT, output_of, start, succeed, torchrun
 from tests.support.models import chat_model_folder, model_folder
-from tests.support.ranks import Job, free_port
+from tests.support.ranks import Job, free_port, run_ranks
 from twinkle_mcore.cli import main
 from twinkle_mcore.engine.gradients import Gradients
 from twinkle_mcore.verify import oracle
@@ -77,27 +77,31 @@ def test_the_published_quick_start(tmp_path, monkeypatch):
     assert_trained(tmp_path / "output/last-checkpoint")
 
 
-def test_the_published_fsdp_program(tmp_path):
-    program = published("cookbook.txt", "FSDP Training", "    train()", tmp_path)
-    (tmp_path / "train.py").write_text(program)
+def completed(fragment, name):
+    """The published fragments stop once they have a model."""
+    ending = f"""
+        model.add_adapter_to_model("default", {{"target_modules": "all-linear"}})
+        for _ in range(2):
+            model.forward_backward(inputs={{"input_ids": list(range(50)), "labels": list(range(1, 51))}})
+            model.clip_grad_and_step()
+        model.save({name!r})
+    """
+    return f"import twinkle_mcore\n{fragment}{textwrap.dedent(ending)}"
+
+
+def test_the_published_fsdp_and_sequence_parallel_programs(tmp_path):
+    """One after the other in one job, since 8 processes take long to start."""
+    first = published("cookbook.txt", "FSDP Training", "    train()", tmp_path)
+    second = completed(published("cookbook.txt", "Sequence Parallelism", ")", tmp_path), "long")
+    (tmp_path / "train.py").write_text(first + second)
     output_of(torchrun("--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node=8", "train.py", cwd=tmp_path))
     assert_trained(tmp_path / "output/fsdp-checkpoint")
-
-
-def test_the_published_sequence_parallel_program(tmp_path):
-    before = """
-        import twinkle_mcore
-        from twinkle_mcore import DeviceMesh
-        from twinkle_mcore.model import TransformersModel
-    """
-    after = """
-        model.add_adapter_to_model("default", {"target_modules": "all-linear"})
-        for _ in range(2):
-            model.forward_backward(inputs={"input_ids": list(range(50)), "labels": list(range(1, 51))})
-            model.clip_grad_and_step()
-        model.save("long")
-    """
-    fragment = published("cookbook.txt", "Sequence Parallelism", ")", tmp_path)
-    (tmp_path / "train.py").write_text(textwrap.dedent(before) + fragment + textwrap.dedent(after))
-    output_of(torchrun("--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node=8", "train.py", cwd=tmp_path))
     assert_trained(tmp_path / "output/long")
+
+
+def test_the_published_moe_program(tmp_path):
+    model_id, base = "ms://Qwen/Qwen3-30B-A3B", model_folder("qwen3_moe")
+    fragment = published("cookbook.txt", "MoE Training", f"model = TransformersModel(model_id='{model_id}')", tmp_path)
+    run_ranks(4, exec, completed(fragment.replace(model_id, str(base)), str(tmp_path / "moe")), {})
+    tensors = oracle.trained_tensors(oracle.load_reference(base, tmp_path / "moe"))
+    assert any("experts" in name for name in tensors) and all(tensor.any() for tensor in tensors.values())
