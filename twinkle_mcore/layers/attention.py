@@ -27,7 +27,9 @@ class CoreAttention(nn.Module):
         self.window = options.windows[options.layer_of(layer_number)] if options.windows else None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, context: TokenContext) -> Tensor:
-        if self.cp_group.size() > 1:
+        if context.cache is not None:
+            key, value = context.cache.extend(self, key, value)
+        elif self.cp_group.size() > 1:
             both = tp.gather_from_sequence_parallel_region(torch.cat([key, value], dim=2), group=self.cp_group)
             key, value = both.split([key.shape[2], value.shape[2]], dim=2)
         return packed_attention(query, key, value, context.layout, scale=self.scale, window=self.window)

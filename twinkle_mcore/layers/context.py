@@ -1,6 +1,7 @@
 """What travels with a micro-batch through the layers."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor, nn
@@ -10,6 +11,18 @@ from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.layers.rotary import RotaryTables
 from twinkle_mcore.layers.router_ledger import RouterLedger
 from twinkle_mcore.runtime.seeds import derive_seed
+
+
+class LayerCache(Protocol):
+    """A sampler's memory of earlier tokens. With one, a rank has all of the stream, whatever its CP group."""
+
+    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new tokens' keys and values, and return the tensors that the layout's key ranges refer to."""
+
+    def states(self, layer: nn.Module) -> tuple[Tensor | None, Tensor | None]:
+        """The convolution's and the recurrence's state before each segment. None stands for zeros."""
+
+    def keep_states(self, layer: nn.Module, window: Tensor, state: Tensor) -> None: ...
 
 
 @dataclass(kw_only=True)
@@ -23,6 +36,7 @@ class TokenContext(PackedSeqParams):
     adapter: AdapterWeights
     dropout_seed: int | None  # None switches dropout off
     ledger: RouterLedger | None = None
+    cache: LayerCache | None = None
 
     def dropout(self, module: nn.Module, shard: int = 0) -> tuple[float, int]:
         """The LoRA dropout rate at a module, and the seed of its masks."""

@@ -8,7 +8,13 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel as tp
 from torch import Tensor, nn
 
-from twinkle_kernels import causal_conv, gated_delta_rule, gated_rms_norm
+from twinkle_kernels import (
+    causal_conv,
+    causal_conv_with_states,
+    gated_delta_rule,
+    gated_delta_rule_with_states,
+    gated_rms_norm,
+)
 from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.linear import column_linear, row_linear
 from twinkle_mcore.layers.options import Mixer, StackConfig
@@ -72,7 +78,7 @@ class PackedGatedDelta(nn.Module):
         keys, _, values, _, heads, _ = self.sizes.sections(self.key_heads)
         qkv, gate, rates = mixed.split([2 * keys + values, values, 2 * heads], 1)
         a_log, dt_bias = (context.adapter.tensor(self, name) for name in ("A_log", "dt_bias"))
-        scan = self._scan if self.cp_group.size() == 1 else self._scan_across_ranks
+        scan = self._scan if context.cache is not None or self.cp_group.size() == 1 else self._scan_across_ranks
         out = scan(qkv, rates, context.adapter.tensor(self.conv1d, "weight").squeeze(1), a_log, dt_bias, context)
         out, gate = (x.unflatten(1, (heads, -1)) for x in (out, gate))
         gain = context.adapter.tensor(self.out_norm, "weight")
@@ -82,14 +88,26 @@ class PackedGatedDelta(nn.Module):
         self, qkv: Tensor, rates: Tensor, taps: Tensor, a_log: Tensor, dt_bias: Tensor, context: TokenContext
     ) -> Tensor:
         """The whole stream, for any number of heads."""
+        if context.cache is None:
+            operands = self._operands(causal_conv(qkv, taps, context.tree), rates, a_log, dt_bias)
+            return gated_delta_rule(*operands, context.tree).flatten(1)
+        window, state = context.cache.states(self)
+        convolved, window = causal_conv_with_states(qkv, taps, context.tree, window)
+        operands = self._operands(convolved, rates, a_log, dt_bias)
+        out, state = gated_delta_rule_with_states(*operands, context.tree, state)
+        context.cache.keep_states(self, window, state)
+        return out.flatten(1)
+
+    def _operands(
+        self, convolved: Tensor, rates: Tensor, a_log: Tensor, dt_bias: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """The delta rule's q, k, v, log decay and beta."""
         sizes = self.sizes
-        sections = sizes.sections(len(a_log) * sizes.key_heads // sizes.value_heads)[:3]
-        parts = causal_conv(qkv, taps, context.tree).split(sections, 1)
+        parts = convolved.split(sizes.sections(len(a_log) * sizes.key_heads // sizes.value_heads)[:3], 1)
         widths = (sizes.key_width, sizes.key_width, sizes.value_width)
         q, k, v = (part.unflatten(1, (-1, width)) for part, width in zip(parts, widths, strict=True))
         write, forget = rates.float().chunk(2, 1)
-        log_decay = -a_log.float().exp() * F.softplus(forget + dt_bias)
-        return gated_delta_rule(q, k, v, log_decay, write.sigmoid(), context.tree).flatten(1)
+        return q, k, v, -a_log.float().exp() * F.softplus(forget + dt_bias), write.sigmoid()
 
     def _scan_across_ranks(
         self, qkv: Tensor, rates: Tensor, taps: Tensor, a_log: Tensor, dt_bias: Tensor, context: TokenContext

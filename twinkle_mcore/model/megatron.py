@@ -31,6 +31,7 @@ from twinkle_mcore.model import options
 from twinkle_mcore.model.calls import Prepared, Request, prepare
 from twinkle_mcore.model.objective import teacher_of
 from twinkle_mcore.model.rehearsal import rehearse, worst_micro_batches
+from twinkle_mcore.model.policy import POLICIES, Policy
 from twinkle_mcore.model.slot import Slot, StateOptions
 from twinkle_mcore.model.slots import Slots
 from twinkle_mcore.model.storage import Storage
@@ -127,6 +128,7 @@ class TwinkleModel:
             recomputed_regions=regions,
         )
         self._memory = MemoryPolicy(self._backbone, setup, self._slots.trained, budget, recompute_granularity)
+        POLICIES[self] = Policy(self.model_id, folder, self._tokenizer_id, self._backbone, self._slots, requires_grad)
         self._default_template: Template | None = None
         # By adapter name, from `forward` to `backward`. The totals come with `calculate_loss`.
         self._open_calls: dict[str, tuple[Prepared, Totals | None]] = {}

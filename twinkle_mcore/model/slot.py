@@ -61,6 +61,7 @@ class Slot:
         self.scheduler: SchedulerRecipe | None = None
         self.state: TrainingState | None = None
         self.cur_step, self.accumulation_steps = 0, 1
+        self.version = 0  # counts the changes to the weights, so that a sampler knows when its copy is stale
 
     def training_state(self) -> TrainingState:
         """Made on first use for the base model, whose state is large and is not needed under an adapter."""
@@ -171,6 +172,7 @@ class Slot:
 
     def fill(self, source: Source, only: Sequence[Shard] | None = None) -> None:
         """Set the weights and their masters, so that the next step cannot bring old values back."""
+        self.version += 1
         pieces = self.stored_pieces() + (self.state.masters if self.state else [])
         wanted = set(self.shards if only is None else only)
         fill_pieces([piece for piece in pieces if piece.shard in wanted], source)
@@ -196,6 +198,7 @@ class Slot:
             metric.accumulate(rows, outputs, **{**about_loss, **call})
 
     def record_step(self, report: StepReport) -> None:
+        self.version += 1
         for metric in self.metrics[True]:
             if isinstance(metric, Metric):
                 metric.record_step(**report._asdict())

@@ -8,14 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from twinkle_mcore.data_format import IGNORE_INDEX, InputFeature
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.template.chat import as_text, read_chat, refuse_media
 from twinkle_mcore.template.drafts import Draft, Drafter
 from twinkle_mcore.template.loading import load_tokenizer
-from twinkle_mcore.template.tokens import Labeller, Tokens
+from twinkle_mcore.template.tokens import Labeller, Tokens, completed
 
 _STRATEGY_EFFECTS = {
     "raise": "refused",
@@ -148,8 +146,7 @@ class Template:
         if fields.get("messages"):
             answer = {"role": "assistant", "content": self.decode(completion, skip_special_tokens=True)}
             fields["messages"] = [*fields["messages"], answer]
-        labels = [IGNORE_INDEX] * (len(prompt) - 1) + completion + [IGNORE_INDEX]
-        return Tokens(np.array(prompt + completion), np.array(labels)).feature(fields)
+        return completed(prompt, completion).feature(fields)
 
     @property
     def stop_token_ids(self) -> list[int]:

@@ -38,6 +38,12 @@ class Tokens(NamedTuple):
         return cast(InputFeature, feature)
 
 
+def completed(prompt: list[int], completion: list[int]) -> Tokens:
+    """Exactly the completion is labelled."""
+    labels = [IGNORE_INDEX] * (len(prompt) - 1) + completion + [IGNORE_INDEX]
+    return Tokens(np.array(prompt + completion), np.array(labels))
+
+
 class Labeller:
     """Calls the Rust tokenizer directly, as transformers' wrapper would copy every token's offsets into Python."""
 

@@ -1,0 +1,105 @@
+"""Run the next tokens of some tracks through the model's own layers."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import torch
+from megatron.core import tensor_parallel as tp
+from torch import Tensor
+
+from twinkle_kernels import AttentionLayout, QueryRun, SegmentTree
+from twinkle_mcore.bridge.backbone import Backbone
+from twinkle_mcore.layers.adapter import AdapterWeights
+from twinkle_mcore.layers.context import TokenContext
+from twinkle_mcore.layers.embedding import embed
+from twinkle_mcore.layers.gated_delta import GatedDelta
+from twinkle_mcore.layers.latent_attention import Latent
+from twinkle_mcore.runtime.mesh import DeviceMesh
+from twinkle_mcore.sampler.cache import FILLER_SLOT, ZERO_SLOT, Cache, CacheView, Track
+
+type Feed = tuple[Track, int]  # and how many of its pending tokens
+
+
+def can_decode(mesh: DeviceMesh) -> bool:
+    """Whether each TP group holds a whole model, and so can go at its own pace."""
+    return mesh.pp_world_size * mesh.fsdp_world_size * mesh.ep_world_size * mesh.etp_world_size == 1
+
+
+def cached_bytes_per_token(backbone: Backbone) -> int:
+    architecture, ranks = backbone.architecture, backbone.mesh.tp_world_size
+
+    def channels(mixer: object) -> int:
+        if isinstance(mixer, Latent):
+            head_width = mixer.plain_width + mixer.rotary_width + mixer.value_width
+            return architecture.config.num_attention_heads // ranks * head_width
+        return 0 if isinstance(mixer, GatedDelta) else 2 * -(-architecture.kv_heads // ranks) * architecture.head_dim
+
+    return backbone.dtype.itemsize * sum(channels(architecture.options.mixer(layer)) for layer in architecture.layers)
+
+
+class ForwardPass:
+    """Fills the cache for the fed tokens, and can then give the logits after any of them."""
+
+    def __init__(self, backbone: Backbone, cache: Cache, feeds: Sequence[Feed], adapter: AdapterWeights) -> None:
+        (self._chunk,) = backbone.chunks
+        input_ids, self._context = _inputs(backbone, cache, feeds, adapter)
+        hidden = embed(self._chunk.embedding.word_embeddings, input_ids, self._context).unsqueeze(1)
+        for layer in self._chunk.decoder.layers:
+            hidden, _ = layer(hidden, packed_seq_params=self._context)
+        if backbone.config.sequence_parallel:
+            hidden = tp.gather_from_sequence_parallel_region(hidden, group=backbone.groups.tp)
+        self._hidden = hidden.squeeze(1)
+        for track, count in feeds:
+            track.cached += count
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        chunk, context = self._chunk, self._context
+        hidden = chunk.decoder.final_norm.normalize(self._hidden[list(rows)], context)
+        tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
+        head, options = chunk.output_layer, chunk.config.options
+        logits = hidden @ context.adapter.tensor(head, "weight", tied).T
+        if site := context.adapter.lora.get(head):
+            a, b, scale = site.stacked()
+            logits = logits.addmm(hidden @ a.T * scale, b.T)
+        logits = tp.gather_from_tensor_model_parallel_region(logits, group=head.tp_group)
+        logits = logits[:, : chunk.config.unpadded_vocab_size].float()
+        logits = logits if options.logit_divisor == 1 else logits / options.logit_divisor
+        return torch.tanh(logits / options.logit_softcap) * options.logit_softcap if options.logit_softcap else logits
+
+
+def _inputs(
+    backbone: Backbone, cache: Cache, feeds: Sequence[Feed], adapter: AdapterWeights
+) -> tuple[Tensor, TokenContext]:
+    multiple = backbone.mesh.tp_world_size if backbone.config.sequence_parallel else 1
+    if filler := -sum(count for _, count in feeds) % multiple:
+        feeds = [*feeds, (Track([0] * filler, pages=[0], slot=FILLER_SLOT), filler)]
+    ids: list[int] = []
+    positions: list[int] = []
+    segments: list[int] = []
+    rows: list[int] = []
+    runs, extents, read_slots = [], [], []
+    prompts = {track.parent for track, _ in feeds if track.parent}
+    inherited = {None: (), **{prompt: prompt.key_ranges(prompt.cached) for prompt in prompts}}
+    for segment, (track, count) in enumerate(feeds):
+        parent, start, stop = track.parent, track.cached, track.cached + count
+        offset = parent.cached if parent else 0
+        runs.append(QueryRun(len(ids), count, inherited[parent] + track.key_ranges(stop)))
+        ids += track.tokens[start:stop]
+        positions += range(offset + start, offset + stop)
+        segments += [segment] * count
+        rows += track.rows(count)
+        extents.append(offset + len(track.tokens))
+        read_slots.append(track.slot if start else parent.slot if parent else ZERO_SLOT)
+    columns = ids, positions, segments, rows, read_slots, [track.slot for track, _ in feeds]
+    sent = torch.tensor(list(chain(*columns)), device=backbone.device)
+    input_ids, token_positions, token_segments, *places = sent.tensor_split(list(accumulate(map(len, columns[:-1]))))
+    context = TokenContext(
+        layout=AttentionLayout(runs),
+        tree=SegmentTree(count for _, count in feeds),
+        gathered_places=sent[:0],
+        rotary=backbone.rotary.tables(token_positions, token_segments, extents),
+        adapter=adapter,
+        dropout_seed=None,
+        cache=CacheView(cache, *places),
+    )
+    return input_ids, context
