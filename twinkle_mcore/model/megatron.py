@@ -30,8 +30,8 @@ from twinkle_mcore.metric import METRICS
 from twinkle_mcore.model import options
 from twinkle_mcore.model.calls import Prepared, Request, prepare
 from twinkle_mcore.model.objective import teacher_of
-from twinkle_mcore.model.rehearsal import rehearse, worst_micro_batches
 from twinkle_mcore.model.policy import POLICIES, Policy
+from twinkle_mcore.model.rehearsal import rehearse, worst_micro_batches
 from twinkle_mcore.model.slot import Slot, StateOptions
 from twinkle_mcore.model.slots import Slots
 from twinkle_mcore.model.storage import Storage

@@ -252,7 +252,9 @@ class Sampler:
 
         def read() -> tuple[Adapter, Prompts]:
             adapter = self._choose_adapter(name, path, use_base_model)
-            config = (self._policy.backbone.architecture.whole_config if self._policy else self._config).get_text_config()
+            config = (
+                self._policy.backbone.architecture.whole_config if self._policy else self._config
+            ).get_text_config()
             ends = end_tokens(self._folder, config)
             return adapter, read_prompts(inputs, params, self._template_for(name), config.vocab_size, ends)
 

@@ -88,7 +88,10 @@ def _encoded(rows: list[Mapping[str, Any]], template: Template | None) -> list[M
 
 
 def _read_stops(stops: Sequence[Any], template: Template | None, vocab_size: int) -> tuple[set[int], tuple[str, ...]]:
-    tokens, strings = {int(stop) for stop in stops if not isinstance(stop, str)}, [s for s in stops if isinstance(s, str)]
+    tokens, strings = (
+        {int(stop) for stop in stops if not isinstance(stop, str)},
+        [s for s in stops if isinstance(s, str)],
+    )
     if max(tokens, default=0) >= vocab_size:
         raise ValueError(f"stop holds {max(tokens)}, outside the model's vocabulary of {vocab_size}.")
     if template is None:

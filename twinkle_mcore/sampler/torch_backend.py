@@ -83,7 +83,9 @@ def _backbone_for(setup: Setup, dtype: torch.dtype | None) -> Backbone:
         found.check_mesh(mesh)
         return found
 
-    backbone = Backbone(together("opening a sampler", host_world(), read_architecture), MeshGroups(mesh, setup.device), dtype)
+    backbone = Backbone(
+        together("opening a sampler", host_world(), read_architecture), MeshGroups(mesh, setup.device), dtype
+    )
     if trainer is None:
         backbone.load(resolve_model(setup.model_id))
     if setup.device.type == "cpu":
@@ -117,5 +119,8 @@ def _frozen(weights: AdapterWeights) -> AdapterWeights:
 
     return AdapterWeights(
         {module: stacked(site) for module, site in weights.lora.items()},
-        {key: [Replacement(own.values.clone(), own.rows) for own in some] for key, some in weights.replacements.items()},
+        {
+            key: [Replacement(own.values.clone(), own.rows) for own in some]
+            for key, some in weights.replacements.items()
+        },
     )

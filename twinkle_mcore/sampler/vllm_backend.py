@@ -181,10 +181,16 @@ def _is_plain(plan: LoraPlan) -> bool:
 def _checkpoint_tensors(trainer: Backbone, slot: Slot | None) -> NamedTensors:
     """Named and shaped as in the model's files, with the slot's adapter merged into each copy."""
     architecture, adapter = trainer.architecture, slot.adapter if slot else None
-    if adapter and trainer.tied and adapter.plan.changes_any(*map(architecture.weight_name, (Kind.HEAD, Kind.EMBEDDING))):
+    if (
+        adapter
+        and trainer.tied
+        and adapter.plan.changes_any(*map(architecture.weight_name, (Kind.HEAD, Kind.EMBEDDING)))
+    ):
         raise ValueError("vLLM cannot take an adapter on a tied embedding or head. Use TorchSampler.")
     layout = trainer.source.layout if trainer.source else StoredLayout(architecture.family.stored, trainer.shapes)
-    trained = dict(whole_tensors(trainer, slot.exact_pieces(), adapter.shapes, torch.float32)) if slot and adapter else {}
+    trained = (
+        dict(whole_tensors(trainer, slot.exact_pieces(), adapter.shapes, torch.float32)) if slot and adapter else {}
+    )
 
     def stored(tensors: NamedTensors) -> NamedTensors:
         for name, base in tensors:
