@@ -76,7 +76,7 @@ def test_a_diverged_adapter_spoils_only_its_own_requests():
 def test_with_two_trainers_it_must_be_told_which():
     base = model_folder("qwen3")
     model, _other, sampler = build(base), build(base), TorchSampler(base)
-    with pytest.raises(RuntimeError, match="2 trainable models .* CheckpointEngineManager"):
+    with pytest.raises(RuntimeError, match=r"2 trainable models .* CheckpointEngineManager"):
         sampler.sample(ROWS, PARAMS)
     CheckpointEngineManager(model, sampler).sync_weights()
     follows_a_step(model, sampler)

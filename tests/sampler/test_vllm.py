@@ -92,5 +92,5 @@ def test_on_a_cpu_without_it_one_notice_and_the_built_in_sampler(obstacle, monke
 def test_on_a_gpu_without_it_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     monkeypatch.setattr(base, "select_device", lambda _: torch.device("cuda", 0))
-    with pytest.raises(ImportError, match="needs vLLM.*TorchSampler"):
+    with pytest.raises(ImportError, match=r"needs vLLM.*TorchSampler"):
         vLLMSampler(model_folder("qwen3"))
