@@ -19,7 +19,7 @@ from twinkle_mcore.layers.recompute import recompute_if_selected
 
 def _with_batch_axis(hidden: Tensor) -> Tensor:
     """Megatron's [tokens, 1, hidden]. Not a tracked view, on which FSDP could lose its backward hook."""
-    return torch.ops.aten._unsafe_view(hidden, (hidden.shape[0], 1, hidden.shape[1]))
+    return torch.ops.aten._unsafe_view.default(hidden, (hidden.shape[0], 1, hidden.shape[1]))
 
 
 class PackedLayer(TransformerLayer):

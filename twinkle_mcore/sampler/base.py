@@ -242,7 +242,7 @@ class Sampler:
     def _template_for(self, adapter_name: str) -> Template | None:
         policy = self._policy
         chosen = self._template or (policy and policy.slots.get(adapter_name or None).template)
-        return chosen or self._default_template(policy.tokenizer_id if policy else self.model_id)
+        return chosen or self._default_template(os.fspath(policy.tokenizer_id) if policy else self.model_id)
 
     @watched()
     def _jobs(
@@ -258,12 +258,12 @@ class Sampler:
             ends = end_tokens(self._folder, config)
             return adapter, read_prompts(inputs, params, self._template_for(name), config.vocab_size, ends)
 
-        def digest(found: tuple[Adapter, Prompts]) -> int:
+        def digest(found: Any) -> int:
             return derive_seed(found[1].places, found[1].params) if launcher.world_size() > 1 else 0
 
         action = f"sampling from {'the base model' if use_base_model else f'adapter {str(path or name)!r}'}"
-        (adapter, prompts), digests = together_sharing(action, host_world(), read, digest)
-        mesh = self._mesh()
+        found, digests = together_sharing(action, host_world(), read, digest)
+        (adapter, prompts), mesh = found, self._mesh()
         if len({(mesh.data_rank_of(rank), own) for rank, own in enumerate(digests)}) > mesh.data_world_size:
             raise ValueError(f"On {mesh}, the ranks of one data rank must pass the same inputs and sampling_params.")
         backend = self._backend()

@@ -79,11 +79,11 @@ def _inputs(
     rows: list[int] = []
     runs, extents, read_slots = [], [], []
     prompts = {track.parent for track, _ in feeds if track.parent}
-    inherited = {None: (), **{prompt: prompt.key_ranges(prompt.cached) for prompt in prompts}}
+    inherited = {prompt: prompt.key_ranges(prompt.cached) for prompt in prompts}
     for segment, (track, count) in enumerate(feeds):
         parent, start, stop = track.parent, track.cached, track.cached + count
-        offset = parent.cached if parent else 0
-        runs.append(QueryRun(len(ids), count, inherited[parent] + track.key_ranges(stop)))
+        offset, before = (parent.cached, inherited[parent]) if parent else (0, ())
+        runs.append(QueryRun(len(ids), count, before + track.key_ranges(stop)))
         ids += track.tokens[start:stop]
         positions += range(offset + start, offset + stop)
         segments += [segment] * count

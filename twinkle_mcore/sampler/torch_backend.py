@@ -10,7 +10,7 @@ from twinkle_mcore.bridge.lora import LoraAdapter
 from twinkle_mcore.bridge.lora_config import LoraPlan
 from twinkle_mcore.bridge.shards import Piece
 from twinkle_mcore.bridge.sources import fill_pieces
-from twinkle_mcore.checkpoint.weights import open_adapter_weights, saved_lora_config, verify_checkpoint
+from twinkle_mcore.checkpoint.weights import held_tiles, open_adapter_weights, saved_lora_config, verify_checkpoint
 from twinkle_mcore.layers.adapter import AdapterWeights, LoraFactors, LoraSite, Replacement
 from twinkle_mcore.model.policy import Policy
 from twinkle_mcore.model.slot import Slot
@@ -100,7 +100,8 @@ def _pieces(adapter: LoraAdapter, backbone: Backbone) -> list[Piece]:
 def _load_adapter(backbone: Backbone, saved: SavedAdapter) -> AdapterWeights:
     def load() -> AdapterWeights:
         adapter = LoraAdapter(LoraPlan(saved_lora_config(saved.folder), backbone.architecture), backbone)
-        files = open_adapter_weights(saved.folder, adapter, backbone)
+        base_tiles = functools.partial(held_tiles, backbone)
+        files = open_adapter_weights(saved.folder, adapter, backbone.architecture, base_tiles)
         fill_pieces(_pieces(adapter, backbone), files)
         files.close()
         return _frozen(adapter.weights)

@@ -6,6 +6,15 @@ from torch import Tensor
 _FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def _fits(actual: tuple[int, ...], shape: tuple[int | str, ...]) -> bool:
+    if len(actual) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):  # noqa: SIM110  (a generator would take several times as long)
+        if not isinstance(wanted, str) and actual[axis] != wanted:
+            return False
+    return True
+
+
 def check_tensor(
     name: str,
     tensor: Tensor,
@@ -15,10 +24,7 @@ def check_tensor(
 ) -> None:
     """A string in `shape` names a dimension of any size. Without `dtype`, fp32, bf16 and fp16 all pass."""
     actual = tensor.shape
-    if actual != shape and (
-        len(actual) != len(shape)
-        or any(size != wanted and not isinstance(wanted, str) for size, wanted in zip(actual, shape, strict=True))
-    ):
+    if actual != shape and not _fits(actual, shape):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(actual)}")
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device}, got {tensor.device}")
@@ -31,4 +37,5 @@ def check_rows(name: str, tensor: Tensor) -> None:
     """Checks a floating-point tensor [..., width]."""
     if tensor.dim() == 0 or tensor.shape[-1] == 0:
         raise ValueError(f"{name} must have a non-empty last dimension, got shape {list(tensor.shape)}")
-    check_tensor(name, tensor, tensor.shape, tensor.device)
+    if tensor.dtype not in _FLOAT_DTYPES:
+        check_tensor(name, tensor, tensor.shape, tensor.device)

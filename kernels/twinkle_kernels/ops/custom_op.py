@@ -65,7 +65,11 @@ def differentiable(
     eager: Any = type(forward.op.title().replace("_", ""), (torch.autograd.Function,), methods)
 
     def call(*inputs: Any) -> Any:
-        return forward(None, *inputs) if torch.compiler.is_compiling() else eager.apply(*inputs)
+        if torch.compiler.is_compiling():
+            return forward(None, *inputs)
+        if torch.is_inference_mode_enabled():  # For a few tokens, an autograd node costs as much as the op.
+            return forward.run(pick_backend(forward.op, inputs[0]), *inputs)
+        return eager.apply(*inputs)
 
     return call
 
