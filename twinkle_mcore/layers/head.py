@@ -91,7 +91,7 @@ def score_labels(
         if options.copy.weight is None:
             options.copy.weight = _merged(weight, head, context)
         return Scores(hidden.new_zeros(len(rows), dtype=torch.float32), None, None, None, states=hidden)
-    low_rank = _low_rank_term(hidden, head, context)
+    low_rank = low_rank_term(hidden, head, context)
     projection = Projection.of(weight, head.config, options.temperature)
     logits = divergences = None
     if options.logits:
@@ -149,7 +149,7 @@ def _merged(weight: Tensor, head: Any, context: TokenContext) -> Tensor:
     return weight.addmm(b.to(weight.dtype), a.to(weight.dtype), alpha=scale)
 
 
-def _low_rank_term(hidden: Tensor, head: Any, context: TokenContext) -> tuple[Tensor, Tensor] | None:
+def low_rank_term(hidden: Tensor, head: Any, context: TokenContext) -> tuple[Tensor, Tensor] | None:
     if head not in context.adapter.lora:
         return None
     a, b, scale = context.adapter.lora[head].stacked()

@@ -13,6 +13,7 @@ from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.embedding import embed
 from twinkle_mcore.layers.gated_delta import GatedDelta
+from twinkle_mcore.layers.head import Projection, low_rank_term
 from twinkle_mcore.layers.latent_attention import Latent
 from twinkle_mcore.runtime.mesh import DeviceMesh
 from twinkle_mcore.sampler.cache import FILLER_SLOT, ZERO_SLOT, Cache, CacheView, Track
@@ -56,15 +57,9 @@ class ForwardPass:
         chunk, context = self._chunk, self._context
         hidden = chunk.decoder.final_norm.normalize(self._hidden[list(rows)], context)
         tied = chunk.shared_embedding_or_output_weight() if chunk.share_embeddings_and_output_weights else None
-        head, options = chunk.output_layer, chunk.config.options
-        logits = hidden @ context.adapter.tensor(head, "weight", tied).T
-        if site := context.adapter.lora.get(head):
-            a, b, scale = site.stacked()
-            logits = logits.addmm(hidden @ a.T * scale, b.T)
-        logits = tp.gather_from_tensor_model_parallel_region(logits, group=head.tp_group)
-        logits = logits[:, : chunk.config.unpadded_vocab_size].float()
-        logits = logits if options.logit_divisor == 1 else logits / options.logit_divisor
-        return torch.tanh(logits / options.logit_softcap) * options.logit_softcap if options.logit_softcap else logits
+        head = chunk.output_layer
+        projection = Projection.of(context.adapter.tensor(head, "weight", tied), chunk.config, temperature=1.0)
+        return projection.logits(hidden, low_rank_term(hidden, head, context), head.tp_group)
 
 
 def _inputs(
