@@ -183,6 +183,6 @@ def _execute(program, folder):
 @pytest.mark.parametrize("option", ["ddp", "zero"])
 def test_the_published_program_on_two_ranks(option, tmp_path):
     program = published_program().replace(f"{option}=False", f"{option}=True")
-    run_ranks(2, _execute, program.replace("EleutherAI/pythia-160m", str(chat_model_folder())), tmp_path)
+    run_ranks(2, _execute, program.replace("EleutherAI/pythia-160m", str(chat_model_folder("gpt_neox"))), tmp_path)
     losses = logged(tmp_path / "output/hf_sft-1")
     assert len(losses) == 19 and losses[-1] < losses[0]

@@ -6,6 +6,7 @@ import re
 import runpy
 import sys
 import textwrap
+from types import ModuleType
 
 import pytest
 
@@ -55,8 +56,8 @@ def assert_trained(adapter, family="qwen3_5", count=30):
     assert len(tensors) == count and all(tensor.any() for tensor in tensors.values())
 
 
-def published(page, heading, last_line, folder):
-    """A program from Twinkle's documentation, with only the package name and the ids changed."""
+def published(page, heading, last_line, folder, *, local_ids=True):
+    """A program from Twinkle's documentation, with only the package name and perhaps the ids changed."""
     pages = os.environ.get("TWINKLE_EXAMPLES")
     if not pages:
         pytest.skip("set TWINKLE_EXAMPLES to a folder with Twinkle's quickstart.txt and cookbook.txt")
@@ -65,15 +66,23 @@ def published(page, heading, last_line, folder):
     code = re.search(rf"^(from |device_mesh =).*?^{re.escape(last_line)}$", section, re.MULTILINE | re.DOTALL)[0]
     rows = [{"query": f"Who are you, number {n}?", "response": "I am {{NAME}}, by {{AUTHOR}}."} for n in range(60)]
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    code = code.replace("ms://swift/self-cognition", "rows.jsonl").replace(
-        "ms://Qwen/Qwen3.5-4B", str(chat_model_folder("qwen3_5"))
-    )
+    if local_ids:
+        code = code.replace("ms://swift/self-cognition", "rows.jsonl")
+        code = code.replace("ms://Qwen/Qwen3.5-4B", str(chat_model_folder("qwen3_5")))
     return re.sub(r"\btwinkle\b", "twinkle_mcore", code) + "\n"
 
 
-def test_the_published_quick_start(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(published("quickstart.txt", "Single GPU Training", "    train()", tmp_path), {"__name__": "__main__"})
+def _execute_with_a_stand_in_for_modelscope(program, folder, model):
+    repositories = {("swift/self-cognition", "dataset"): folder, ("Qwen/Qwen3.5-4B", "model"): model}
+    sys.modules["modelscope"] = client = ModuleType("modelscope")
+    client.snapshot_download = lambda name, repo_type="model", **_: repositories[name, repo_type]
+    os.chdir(folder)
+    exec(program, {"__name__": "__main__"})
+
+
+def test_the_published_quick_start(tmp_path):
+    program = published("quickstart.txt", "Single GPU Training", "    train()", tmp_path, local_ids=False)
+    run_ranks(1, _execute_with_a_stand_in_for_modelscope, program, tmp_path, chat_model_folder("qwen3_5"))
     assert_trained(tmp_path / "output/last-checkpoint")
 
 

@@ -9,11 +9,10 @@ import time
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
 
 from tests.cli.helpers import refusal, rows_of, run
 from tests.support.commands import SAMPLE, logged, start, succeed, train_flags
-from tests.support.models import REAL_MODEL, assert_same_tensors, chat_model_folder, model_folder
+from tests.support.models import REAL_MODEL, assert_same_tensors, chat_model_folder
 from twinkle_mcore.template import Template
 from twinkle_mcore.trainer.hardware import published_flops
 from twinkle_mcore.verify import oracle
@@ -65,8 +64,7 @@ def test_the_adapter_the_schedule_and_the_mix_follow_their_flags(tmp_path):
 
 
 def test_experts_on_a_mesh_with_their_loss_their_load_and_lora(tmp_path):
-    model = model_folder("granitemoe", vocab_size=257)
-    AutoTokenizer.from_pretrained(chat_model_folder()).save_pretrained(model)
+    model = chat_model_folder("granitemoe")
     flags = ["train", "--model", model, "--data", SAMPLE, "--steps", 2, "--batch-size", 4, "--precision", "no"]
     flags += ["--lora-target-parameters", "experts.gate_up_proj,experts.down_proj", "--router-aux-loss-coef", 0.1]
     run(*flags, "--output", tmp_path / "alone")
