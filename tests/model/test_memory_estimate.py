@@ -142,8 +142,9 @@ def test_the_worst_cases_lie_on_both_sides_of_recompute(eight_billion):
     limits, mesh = limits_of(eight_billion, "dp8"), mesh_of("dp8")
     fitting = limits.tokens_that_fit
     assert worst_micro_batches([100] * 16, mesh, limits) == [(300, 1, 100, False)]
-    assert worst_micro_batches([1000] * 800, mesh, limits) == [(fitting, 1, 1000, False)]
-    assert worst_micro_batches([30000, 9], mesh, limits) == [(fitting, 1, 30000, False), (30000, 1, 30000, True)]
+    assert worst_micro_batches([500] * 800, mesh, limits) == [(fitting, 1, 500, False)]
+    assert worst_micro_batches([30000], mesh, limits) == [(fitting, 1, 30000, False), (30000, 1, 30000, True)]
+    assert worst_micro_batches([6000] * 64, mesh, limits)[-1] == (18000, 1, 6000, True)
 
 
 def test_trying_the_worst_case_changes_nothing_and_explains_a_failure(tmp_path, monkeypatch):

@@ -31,7 +31,9 @@ def worst_micro_batches(sample_lengths: Sequence[int], mesh: DeviceMesh, limits:
     # Balancing leaves a data rank at most one sample over its share.
     total = int(sum(sample_lengths))
     share = min(total, total // mesh.data_world_size + longest)
-    most = max(longest, min(limits.token_budget, share))
+    # Samples that share a prompt may pass the budget together, but only while that prompt is a third of them.
+    family = min(limits.family_budget, 3 * longest)
+    most = max(longest, min(max(limits.token_budget, family), share))
     sizes = {limits.recomputes(tokens): tokens for tokens in (min(most, limits.tokens_that_fit), most)}
     in_flight = mesh.pp_world_size * min(mesh.vpp_size, 2)
     return [Worst(size, min(in_flight, -(-share // size)), longest, flag) for flag, size in sizes.items()]
