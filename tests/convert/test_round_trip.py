@@ -45,6 +45,12 @@ def test_mixed_types_odd_values_and_derived_tensors_come_back(tmp_path):
     assert_same_bits(tensors_in(there_and_back(source, tmp_path)), tensors)
 
 
+@pytest.mark.parametrize(("family", "name"), [("granite", "attention_dropout"), ("mixtral", "router_jitter_noise")])
+def test_noise_that_only_training_would_add_is_no_obstacle(family, name, tmp_path):
+    source = edited_copy(model_folder(family), tmp_path / "source", **{name: 0.1})
+    assert json_in(there_and_back(source, tmp_path))[name] == 0.1
+
+
 def test_extra_prediction_layers_come_back(tmp_path):
     tensors = tensors_in(model_folder("deepseek_v3")) | {"model.layers.2.eh_proj.weight": torch.randn(40, 80)}
     source = edited_copy(model_folder("deepseek_v3"), tmp_path / "source", tensors)

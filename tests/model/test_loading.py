@@ -92,7 +92,7 @@ def test_wrong_tensors_are_named(change, message, tmp_path):
     ("settings", "name"),
     [
         ({"model_type": "mamba"}, "mamba"),
-        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"attention_dropout": 0.1}, "attention_dropout.* set it to 0"),
         ({"hidden_act": "relu2"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),

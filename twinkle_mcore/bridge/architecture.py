@@ -31,6 +31,13 @@ _SIZES = (
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
 _MUST_BE_UNSET = ("quantization_config", "attention_dropout", "per_layer_config", "dual_chunk_attention_config")
+_TRAINING_NOISE = ("attention_dropout", "hidden_dropout", "router_jitter_noise")
+_REMEDIES = {
+    "quantization_config": " `twinkle-mcore convert` dequantizes block-FP8.",
+    **dict.fromkeys(
+        _TRAINING_NOISE, " To do without it, set it to 0 in a copy of the model's folder, or in `config=`."
+    ),
+}
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
@@ -53,12 +60,15 @@ class Architecture:
     options: LayerOptions
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> "Architecture":
+    def of(cls, config: PreTrainedConfig, *, for_training: bool = True) -> "Architecture":
         one_of("model_type", config.model_type, tuple(FAMILIES))
         family, text = FAMILIES[config.model_type], config.get_text_config()
         _check_numbers(text)
+        unset = [
+            name for name in (*_MUST_BE_UNSET, *family.must_be_unset) if for_training or name not in _TRAINING_NOISE
+        ]
         for own in (config, text):
-            _refuse_if_set(own, (*_MUST_BE_UNSET, *family.must_be_unset))
+            _refuse_if_set(own, unset)
         architecture = cls(config, text, family, family.layer_options(text))
         architecture._refuse_unimplemented()
         return architecture
@@ -244,11 +254,11 @@ def _check_numbers(config: PreTrainedConfig) -> None:
         raise ValueError(f"pad_token_id={padding} is outside the vocabulary of {config.vocab_size} tokens.")
 
 
-def _refuse_if_set(config: PreTrainedConfig, names: tuple[str, ...]) -> None:
+def _refuse_if_set(config: PreTrainedConfig, names: list[str]) -> None:
     settings = config.to_dict()
     for name in names:
         if settings.get(name):
-            hint = " `twinkle-mcore convert` dequantizes block-FP8." if name == "quantization_config" else ""
+            hint = _REMEDIES.get(name, "")
             raise ValueError(f"The config sets {name}={settings[name]!r}, which is not implemented.{hint}")
 
 

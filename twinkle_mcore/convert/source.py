@@ -80,7 +80,7 @@ class SourceModel:
         quantizations = [vars(own).pop("quantization_config", None) for own in (config, config.get_text_config())]
         quantization = next(filter(None, quantizations), None)
         block = block_size(quantization) if quantization and not foreign else None
-        self.architecture = Architecture.of(config)
+        self.architecture = Architecture.of(config, for_training=False)
         self.name = base_name(model, self.folder)
         files = open_tensors(resolve_model(model), lambda: self.outline)
         if block is not None:
