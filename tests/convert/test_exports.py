@@ -8,9 +8,9 @@ from unittest.mock import Mock
 import pytest
 from huggingface_hub import ModelCard
 from peft import LoraConfig
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from tests.convert.helpers import json_in
+from tests.convert.helpers import edited_copy, json_in
 from tests.support.models import adapter_folder, build, chat_model_folder, config_of, model_folder
 from twinkle_mcore.bridge.architecture import Architecture
 from twinkle_mcore.bridge.lora_config import LoraPlan
@@ -58,6 +58,14 @@ def test_a_card_names_no_local_path_and_a_missing_generation_config_is_made(tmp_
     assert "secret" not in (tmp_path / "merged" / "README.md").read_text()
     assert json_in(tmp_path / "merged", "generation_config.json")["eos_token_id"] == [TURN_END]
     assert (tmp_path / "merged" / "preprocessor_config.json").exists()
+
+
+def test_a_config_names_no_code_that_stayed_behind(tmp_path):
+    code = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
+    source = edited_copy(model_folder("deepseek_v3"), tmp_path / "source", auto_map=code)
+    build(source).save("saved", tmp_path)
+    for folder in (tmp_path / "saved", convert(source, tmp_path / "converted", to="hf")):
+        assert AutoConfig.from_pretrained(folder, trust_remote_code=True).model_type == "deepseek_v3"
 
 
 def test_a_readme_that_the_user_wrote_or_edited_stays(tmp_path):

@@ -14,6 +14,7 @@ from twinkle_mcore.runtime.hub import DESCRIPTION_FILES
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = (*DESCRIPTION_FILES, "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
+REMOTE_CODE = "auto_map"  # in a config: Python files, which do not travel. `trust_remote_code` would look for them.
 _CACHED_REPOSITORY = re.compile(r"models--(.+?)--(.+)")
 
 

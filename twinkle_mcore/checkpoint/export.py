@@ -20,6 +20,7 @@ from twinkle_mcore.checkpoint.assembly import assemble, assemble_all
 from twinkle_mcore.checkpoint.description import (
     ADAPTER_WEIGHTS,
     GENERATION_CONFIG,
+    REMOTE_CODE,
     copy_files,
     public_name,
 )
@@ -100,6 +101,7 @@ def model_export(
         config = copy.deepcopy(architecture.whole_config)
         for own in (config, config.get_text_config()):
             own.dtype, own.tie_word_embeddings = backbone.dtype, backbone.tied and not untie
+            vars(own).pop(REMOTE_CODE, None)
         config.save_pretrained(folder)
         copy_files(source, folder, [GENERATION_CONFIG, *PROCESSOR_FILES])
         plan = adapter.plan if adapter else None

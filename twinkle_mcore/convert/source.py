@@ -17,7 +17,14 @@ from twinkle_mcore.bridge.megatron_format.origin import read_origin
 from twinkle_mcore.bridge.model_weights import ModelWeights, open_tensors
 from twinkle_mcore.bridge.sources import FLOAT_TYPES, StoredTensors
 from twinkle_mcore.bridge.tiles import Tile, bands, whole_box
-from twinkle_mcore.checkpoint.description import ADAPTER_CONFIG, CONFIG, SMALL_FILES, copy_files, write_json
+from twinkle_mcore.checkpoint.description import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    REMOTE_CODE,
+    SMALL_FILES,
+    copy_files,
+    write_json,
+)
 from twinkle_mcore.checkpoint.export import base_name
 from twinkle_mcore.convert.quantized import Dequantized, block_size
 from twinkle_mcore.runtime.checks import one_of
@@ -112,6 +119,7 @@ class SourceModel:
     def _update(self, settings: dict[str, Any], is_whole: bool, untie: bool) -> None:
         if settings.get("quantization_config"):
             del settings["quantization_config"]
+        settings.pop(REMOTE_CODE, None)
         if untie and (is_whole or "tie_word_embeddings" in settings):
             settings["tie_word_embeddings"] = False
         if self._dtype is not None:
