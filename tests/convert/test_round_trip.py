@@ -3,15 +3,18 @@
 import errno
 import os
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from filelock import FileLock
+from huggingface_hub import constants
 
 from tests.convert.helpers import assert_same_bits, converted, edited_copy, json_in, tensors_in
 from tests.support.models import FAMILIES, chat_model_folder, model_folder
 from twinkle_mcore.bridge import tiles
-from twinkle_mcore.checkpoint import writer
+from twinkle_mcore.checkpoint import description, writer
 from twinkle_mcore.cli import main
 from twinkle_mcore.convert import chunk_writer, convert, destination
 from twinkle_mcore.verify import fixtures
@@ -99,6 +102,21 @@ def test_the_command_carries_the_small_files_and_nothing_else(tmp_path, capsys, 
     assert set(os.listdir("[back]")) == {*small, "model.safetensors", "twinkle_mcore.json"}
     assert {name: (tmp_path / "[back]" / name).read_bytes() for name in small} == small
     assert os.listdir("new") == ["megatron"]
+
+
+def test_the_licence_and_the_card_come_from_a_hub_too(tmp_path, monkeypatch):
+    repository, snapshot = edited_copy(model_folder("llama"), tmp_path / "repository"), tmp_path / "snapshot"
+    for name in ("LICENSE.txt", "README.md"):
+        (repository / name).write_text(name)
+
+    def download(name, allow_patterns, **_):
+        description.copy_files(repository, snapshot, allow_patterns)
+        return snapshot
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(sys.modules, "modelscope", SimpleNamespace(snapshot_download=download))
+    result = convert("ms://owner/licensed", tmp_path / "result", to="hf")
+    assert {"LICENSE.txt", "README.md"} < set(os.listdir(result))
 
 
 @pytest.mark.parametrize(

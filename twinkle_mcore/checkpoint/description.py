@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from twinkle_mcore.runtime.files import read_json
-from twinkle_mcore.runtime.hub import DESCRIPTION_FILES
+from twinkle_mcore.runtime.hub import DESCRIPTION_FILES, LICENCE_FILES
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-SMALL_FILES = (*DESCRIPTION_FILES, "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
+SMALL_FILES = (*DESCRIPTION_FILES, "additional_chat_templates/*.jinja", *LICENCE_FILES)
 REMOTE_CODE = "auto_map"  # in a config: Python files, which do not travel. `trust_remote_code` would look for them.
 _CACHED_REPOSITORY = re.compile(r"models--(.+?)--(.+)")
 

@@ -26,10 +26,11 @@ from twinkle_mcore.checkpoint.description import (
     write_json,
 )
 from twinkle_mcore.checkpoint.export import base_name
+from twinkle_mcore.checkpoint.folder import MODEL_CARD
 from twinkle_mcore.convert.quantized import Dequantized, block_size
 from twinkle_mcore.runtime.checks import one_of
 from twinkle_mcore.runtime.files import read_json
-from twinkle_mcore.runtime.hub import resolve_model
+from twinkle_mcore.runtime.hub import LICENCE_FILES, resolve_model
 from twinkle_mcore.runtime.log import get_logger
 
 type Location = str | os.PathLike[str]
@@ -73,7 +74,7 @@ class SourceModel:
     """Every name, shape and type is checked here, before anything is written."""
 
     def __init__(self, model: Location, dtype: torch.dtype | None, hf_config: Location | None = None) -> None:
-        self.folder = resolve_model(model, weights=False)
+        self.folder = resolve_model(model, weights=False, also=(*LICENCE_FILES, MODEL_CARD))
         if hf_config is not None and Path(hf_config).name == CONFIG:
             hf_config = Path(hf_config).parent
         foreign = is_megatron_checkpoint(self.folder) and read_origin(self.folder) is None
@@ -82,7 +83,9 @@ class SourceModel:
                 f"{self.folder} is a Megatron checkpoint without a {CONFIG}. Pass --hf-config with the folder or hub "
                 "id of the Hugging Face model that has its architecture and tokenizer."
             )
-        self._described_in = self.folder if hf_config is None else resolve_model(hf_config, weights=False)
+        self._described_in = (
+            self.folder if hf_config is None else resolve_model(hf_config, weights=False, also=LICENCE_FILES)
+        )
         config = read_config(self._described_in)
         quantizations = [vars(own).pop("quantization_config", None) for own in (config, config.get_text_config())]
         quantization = next(filter(None, quantizations), None)

@@ -28,6 +28,7 @@ DESCRIPTION_FILES = [
     "chat_template.json",
     "chat_template.jinja",
 ]
+LICENCE_FILES = ("LICENSE*", "NOTICE*")
 _SINGLE_WEIGHT_FILES = ["model.safetensors", "adapter_model.safetensors"]
 _SHARD_INDEX = "model.safetensors.index.json"
 _SUBFOLDERS = ["*/*"]
@@ -71,8 +72,8 @@ def hub_name(model_id: str | os.PathLike[str]) -> str:
     return locate(model_id).name
 
 
-def resolve_model(model_id: str | os.PathLike[str], *, weights: bool = True) -> Path:
-    """Return a folder with the model's config and tokenizer files and, with `weights`, its safetensors.
+def resolve_model(model_id: str | os.PathLike[str], *, weights: bool = True, also: tuple[str, ...] = ()) -> Path:
+    """Return a folder with the model's config, tokenizer, files that match `also` and, with `weights`, safetensors.
 
     A process gets the same folder every time, and asks the hub no more.
     """
@@ -84,7 +85,7 @@ def resolve_model(model_id: str | os.PathLike[str], *, weights: bool = True) -> 
             raise ValueError(f"{name} is a file: give the folder that holds the model.")
         return Path(name)
     try:
-        return _resolve_remote(source, name, weights)
+        return _resolve_remote(source, name, weights, also)
     except (ValueError, OSError):
         _ask_hugging_face.cache_clear()  # The caller may log in or connect, and try again.
         raise
@@ -103,16 +104,17 @@ def first_line(error: BaseException) -> str:
 
 
 @cache
-def _resolve_remote(source: str, name: str, weights: bool) -> Path:
+def _resolve_remote(source: str, name: str, weights: bool, also: tuple[str, ...]) -> Path:
     if source == "hf":
         _ask_hugging_face(name)  # Outside the lock, or the ranks would wait for a silent hub one after another.
     fetch = _fetch_from_hugging_face if source == "hf" else _fetch_from_modelscope
     with _download_lock(f"{source}/{name}"):
-        return _fetch_with_weights(fetch, name) if weights else fetch(name, DESCRIPTION_FILES)
+        small = [*DESCRIPTION_FILES, *also]
+        return _fetch_with_weights(fetch, name, small) if weights else fetch(name, small)
 
 
-def _fetch_with_weights(fetch: Callable[[str, list[str]], Path], name: str) -> Path:
-    folder = fetch(name, [*DESCRIPTION_FILES, *_SINGLE_WEIGHT_FILES, _SHARD_INDEX])
+def _fetch_with_weights(fetch: Callable[[str, list[str]], Path], name: str, small: list[str]) -> Path:
+    folder = fetch(name, [*small, *_SINGLE_WEIGHT_FILES, _SHARD_INDEX])
     if any((folder / file).exists() for file in _SINGLE_WEIGHT_FILES):
         return folder
     if not (folder / _SHARD_INDEX).exists():
