@@ -125,3 +125,30 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     with pytest.raises(ValueError, match="one type per column"):
         Dataset(DatasetMeta(data=[{"a": 1}, {"a": "x"}])).save_as(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("text", ["=1+1", " @SUM(A1)", "+A1", "-2+3", "- a\n- b", "\t=1"])
+def test_a_formula_reaches_a_table_only_when_allowed_and_then_unchanged(tmp_path, text):
+    rows, path = [{"answer": "-2.5"}, {"answer": "-"}, {"answer": text}], tmp_path / "a.csv"
+    with pytest.raises(ValueError, match=r"Row 3, column 'answer'.*formula"):
+        Dataset(DatasetMeta(data=rows)).save_as(path)
+    with pytest.raises(ValueError, match=r"The header.*formula"):
+        Dataset(DatasetMeta(data=[{text: "a"}])).save_as(path, "tsv")
+    assert not path.exists()
+    Dataset(DatasetMeta(data=rows)).save_as(path, allow_formulas=True)
+    assert list(Dataset(DatasetMeta(path))) == rows
+
+
+@pytest.mark.parametrize("prompt", ["a\r\nb", [{"role": "user", "content": "a"}]])
+def test_what_a_table_would_change_is_not_written(tmp_path, prompt):
+    with pytest.raises(ValueError, match=r"Row 1, column 'prompt'.*jsonl"):
+        Dataset(DatasetMeta(data=[{"prompt": prompt, "completion": "b"}])).save_as(tmp_path / "a.csv")
+
+
+def test_saved_numbers_and_booleans_keep_their_spelling(tmp_path):
+    line = '{"question": true, "answer": 2.50, "more": [{"é": 1e3}, null, [1, 2]]}\n'
+    dataset = read(tmp_path / "a.jsonl", line)
+    for name in ("b.jsonl", "b.csv"):
+        dataset.save_as(tmp_path / name)
+    assert (tmp_path / "b.jsonl").read_text(encoding="utf-8") == line
+    assert "\ntrue,2.50," in (tmp_path / "b.csv").read_text(encoding="utf-8")

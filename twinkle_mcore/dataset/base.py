@@ -59,10 +59,15 @@ class BaseDataset[Rows](ABC):
         if names:
             self._apply(dataset_meta, "rename_columns", partial(rename_batch, dict(names)))
 
-    def save_as(self, output_path: str | os.PathLike[str], format: str | None = None) -> None:
-        """Write the rows as jsonl, json, csv, tsv or parquet; by default as the extension says."""
+    def save_as(
+        self, output_path: str | os.PathLike[str], format: str | None = None, *, allow_formulas: bool = False
+    ) -> None:
+        """Write the rows as jsonl, json, csv, tsv or parquet; by default as the extension says.
+
+        A table with a cell that a spreadsheet would run is refused, unless `allow_formulas`.
+        """
         path = Path(output_path).expanduser()
-        write_file(self, path, (format or path.suffix.removeprefix(".")).lower())
+        write_file(self, path, (format or path.suffix.removeprefix(".")).lower(), allow_formulas)
 
     @abstractmethod
     def _open(self, meta: DatasetMeta) -> Rows: ...

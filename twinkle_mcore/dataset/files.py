@@ -20,7 +20,7 @@ MAX_LINE_CHARACTERS = 64 * 2**20
 MAX_NESTING = 64
 
 
-class _WrittenFloat(float):
+class WrittenFloat(float):
     """A number that prints as its file spelled it, so that the answer 2.50 is not trained as 2.5."""
 
     spelling: str
@@ -36,7 +36,7 @@ class _WrittenFloat(float):
 
 def _parse_float(spelling: str) -> float:
     number = float(spelling)
-    return number if repr(number) == spelling else _WrittenFloat(spelling)
+    return number if repr(number) == spelling else WrittenFloat(spelling)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> Row:

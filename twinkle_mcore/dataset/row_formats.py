@@ -19,6 +19,8 @@ _REJECTED = ("rejected", "rejected_response", "rejected_messages")
 # A table has no missing cells, only empty ones. An empty answer is still an answer.
 _ABSENT_IF_EMPTY = {*_CHATS, *_REJECTED, *(asks for asks, _ in _EXCHANGES), "chosen", "history", "system"}
 _ASIDES = ("tools", "text", "chat_template_kwargs")
+# In these, a string is always one turn's text.
+TURN_COLUMNS = frozenset({*(name for exchange in _EXCHANGES for name in exchange), "chosen", *_REJECTED})
 KNOWN_COLUMNS = frozenset({*_ABSENT_IF_EMPTY, *_ASIDES, *(answers for _, answers in _EXCHANGES), "input"})
 
 
