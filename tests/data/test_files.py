@@ -1,12 +1,13 @@
 import gzip
 import json
 
+import datasets
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.helpers import labelled
-from twinkle_mcore.dataset import Dataset, DatasetMeta, files
+from twinkle_mcore.dataset import Dataset, DatasetMeta, IterableDataset, files
 
 ROWS = [{"question": "Größe?", "answer": "007"}, {"question": "When?\u2028", "answer": "2024-01-02"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -152,3 +153,16 @@ def test_saved_numbers_and_booleans_keep_their_spelling(tmp_path):
         dataset.save_as(tmp_path / name)
     assert (tmp_path / "b.jsonl").read_text(encoding="utf-8") == line
     assert "\ntrue,2.50," in (tmp_path / "b.csv").read_text(encoding="utf-8")
+
+
+def test_a_tool_call_in_arrow_does_not_gain_the_arguments_of_the_others(tmp_path):
+    def row(key):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {key: "x"}}}]}
+        tool = {"name": "f", "parameters": {"properties": {key: {"type": "string"}}}}
+        return {"messages": [call], "tools": [tool], "note": {"kept": None}}
+
+    rows = [row("city"), row("unit")]
+    typed = datasets.Dataset.from_list(rows)
+    typed.to_parquet(tmp_path / "a.parquet")
+    for meta in (DatasetMeta(tmp_path / "a.parquet"), DatasetMeta(data=typed)):
+        assert list(Dataset(meta)) == list(IterableDataset(meta)) == rows

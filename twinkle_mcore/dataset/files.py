@@ -12,6 +12,7 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from twinkle_mcore.dataset.arrow_nulls import null_remover
 from twinkle_mcore.dataset.table import Record
 from twinkle_mcore.preprocessor import Row
 from twinkle_mcore.runtime.hub import first_line
@@ -188,7 +189,9 @@ def _read_text(path: Path) -> Iterator[Record]:
 
 def _read_parquet(path: Path) -> Iterator[Record]:
     try:
-        rows = (row for batch in pq.ParquetFile(path).iter_batches(1000) for row in batch.to_pylist())
+        file = pq.ParquetFile(path)
+        clean = null_remover(pa.struct(file.schema_arrow))
+        rows = (clean(row) for batch in file.iter_batches(1000) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             yield Record(f"{path}, row {number}", row)
     except pa.ArrowException as error:

@@ -12,6 +12,7 @@ from typing import Any
 
 import datasets
 
+from twinkle_mcore.dataset.arrow_nulls import null_remover
 from twinkle_mcore.dataset.files import READERS, format_of, read_file
 from twinkle_mcore.dataset.table import Record, RowTable, Table, TypedTable
 from twinkle_mcore.preprocessor import to_rows
@@ -117,6 +118,8 @@ def _log_past_the_end(count: int, meta: DatasetMeta) -> None:
 
 
 def _numbered(source: Iterable[Any], name: str) -> Iterator[Record]:
+    if isinstance(source, datasets.Dataset | datasets.IterableDataset) and source.features:
+        source = map(null_remover(source.features.type), source)
     for number, item in enumerate(source, 1):
         if isinstance(item, Record):
             yield item

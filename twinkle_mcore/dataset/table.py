@@ -12,6 +12,8 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from twinkle_mcore.dataset.arrow_nulls import null_remover
+
 BATCH_ROWS = 1000
 _SCHEMA = pa.schema({"origin": pa.large_string(), "row": pa.large_binary()})
 
@@ -102,9 +104,9 @@ class TypedTable(Table):
         return len(self._rows)
 
     def take(self, indices: Sequence[int]) -> list[Record]:
-        columns = self._rows[indices]
+        columns, clean = self._rows[indices], null_remover(pa.struct(self._rows.data.schema))
         return [
-            Record(f"{self._name}, row {index + 1}", {name: values[place] for name, values in columns.items()})
+            Record(f"{self._name}, row {index + 1}", clean({name: values[place] for name, values in columns.items()}))
             for place, index in enumerate(indices)
         ]
 
