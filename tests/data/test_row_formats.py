@@ -135,3 +135,13 @@ def test_cells_that_look_like_other_types_are_trained_as_written(tmp_path, chatm
     assert log == ["1 chats have an empty answer, which teaches the model to say nothing."]
     clean = chatml.batch_encode([chat("007", "NA"), chat("null", "1.0"), chat("True", "")])
     assert list(map(tokens, dataset)) == list(map(tokens, clean))
+
+
+def test_renamed_columns_are_trained_on_whatever_else_the_row_holds(chatml):
+    rows = [{"problem": "q", "solution": "mine", **chat("q", "other")}, chat("q", "alone")]
+    dataset = Dataset(DatasetMeta(data=rows))
+    dataset.rename_columns({"problem": "question", "solution": "answer"})
+    dataset.set_template(chatml)
+    dataset.encode()
+    assert [row["messages"][-1]["content"] for row in dataset] == ["mine", "alone"]
+    assert dataset[0]["unused_messages"] == rows[0]["messages"]

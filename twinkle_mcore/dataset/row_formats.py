@@ -1,6 +1,6 @@
 """Recognise a chat, a preference pair or plain text in a row by the row's columns."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from twinkle_mcore.dataset.dialects import read_history, read_messages
@@ -53,6 +53,17 @@ def to_trajectories(row: Row, withhold_answer: bool, keep_rejected: bool) -> lis
 
 def is_pair(row: Row) -> bool:
     return any(str(name).lower() in _REJECTED and value not in (None, "", []) for name, value in row.items())
+
+
+def preferring(row: Row, columns: Collection[str]) -> Row:
+    """If those columns complete a form, the row's other forms are set aside, as they might be recognised first."""
+    forms = [*({name} for name in (*_CHATS, "text")), *map(set, _EXCHANGES)]
+    present, wanted = _known_columns(row).keys(), {name.lower() for name in columns}
+    completed = [form for form in forms if form <= present and form & wanted]
+    if not completed:
+        return row
+    rivals = set().union(*forms) - set().union(*completed) - wanted
+    return {f"unused_{name}" if str(name).lower() in rivals else name: value for name, value in row.items()}
 
 
 def _known_columns(row: Row) -> Row:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from twinkle_mcore.dataset.row_formats import preferring
 from twinkle_mcore.dataset.table import Record
 from twinkle_mcore.preprocessor import Row, RowError, to_columns, to_rows
 
@@ -42,5 +43,6 @@ def rename_batch(names: Mapping[str, str], batch: list[Record]) -> list[Record]:
     for origin, row in batch:
         kept = {name: value for name, value in row.items() if str(name).lower() not in lowered}
         moved = {lowered[str(name).lower()]: value for name, value in row.items() if name not in kept}
-        renamed.append(Record(origin, kept | {n: v for n, v in moved.items() if v is not None or n not in kept}))
+        merged = kept | {n: v for n, v in moved.items() if v is not None or n not in kept}
+        renamed.append(Record(origin, preferring(merged, [n for n, v in moved.items() if v is not None])))
     return renamed
