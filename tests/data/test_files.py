@@ -166,3 +166,10 @@ def test_a_tool_call_in_arrow_does_not_gain_the_arguments_of_the_others(tmp_path
     typed.to_parquet(tmp_path / "a.parquet")
     for meta in (DatasetMeta(tmp_path / "a.parquet"), DatasetMeta(data=typed)):
         assert list(Dataset(meta)) == list(IterableDataset(meta)) == rows
+
+
+def test_a_table_may_mix_text_with_questions(tmp_path, chatml):
+    dataset = read(tmp_path / "a.csv", "question,answer,text\nq,a,\n,,plain\n")
+    dataset.set_template(chatml)
+    dataset.encode()
+    assert chatml.decode(dataset[1]["input_ids"]) == "<s>plain<|im_end|>"

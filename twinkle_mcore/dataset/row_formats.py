@@ -85,7 +85,8 @@ def _chat(row: Row, needs_answer: bool) -> list[Row] | None:
     asked = [exchange for exchange in _EXCHANGES if exchange[0] in row]
     answered = [exchange for exchange in asked if exchange[1] in row]
     if not asked:
-        if unasked := next((exchange for exchange in _EXCHANGES if exchange[1] in row), None):
+        filled = [name for name in row if row[name] != "" or not row.get("text")]
+        if unasked := next((exchange for exchange in _EXCHANGES if exchange[1] in filled), None):
             raise ValueError(f"The row has {unasked[1]!r} but its {unasked[0]!r} is missing or empty.")
         return None
     question, answer = (answered or asked)[0]
