@@ -97,6 +97,7 @@ def test_the_worst_case_is_tried_first_and_the_hardware_is_logged(tmp_path, monk
         (["--full", "--lora-rank", 4], "--lora-rank or --full"),
         (["--full", "--lora-targets", "q_proj"], "--lora-targets or --full"),
         (["--steps", 0], "--steps"),
+        (["--epochs", 0], "--epochs"),
         (["--lora-rank", 0], "--lora-rank"),
         (["--lora-alpha", 0], "--lora-alpha"),
         (["--lora-targets", "nothing"], "nothing"),
@@ -208,3 +209,8 @@ def test_an_impossible_mesh_is_one_line_on_every_rank(tmp_path):
     for ended in start(*train_flags(tmp_path / "run", "--tp", 3), ranks=3).wait():
         (line,) = ended.output.splitlines()
         assert ended.status == 1 and "Sizes that work: 1, 2, 4, 8" in line
+
+
+def test_a_fraction_of_an_epoch_is_not_rounded_to_a_whole_one(tmp_path):
+    run(*train_flags(tmp_path, "--epochs", 1.5, "--batch-size", 1, data=f"{SAMPLE}:0.03"))
+    assert logged(tmp_path, "epoch") == [0, 0, 1]

@@ -13,7 +13,7 @@ from twinkle_mcore.runtime.files import replace_text
 from twinkle_mcore.runtime.groups import on_first_rank
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.trainer.journal import Journal
-from twinkle_mcore.trainer.loop import Timetable, Trainer
+from twinkle_mcore.trainer.loop import Timetable, Trainer, steps_in
 from twinkle_mcore.trainer.run_folder import RunFolder
 from twinkle_mcore.trainer.stopping import StopRequest
 from twinkle_mcore.trainer.supervised import Supervised, shuffled_batches
@@ -30,7 +30,7 @@ def train(
     dataset, held_out = _load_data(settings)
     loader = shuffled_batches(dataset, settings.batch_size)
     times = Timetable(
-        steps=settings.steps or (settings.epochs or 1) * len(loader),
+        steps=settings.steps or steps_in(settings.epochs or 1, loader),
         eval_every=None if held_out is None else settings.held_out.eval_every or len(loader),
         save_every=settings.save_every,
         keep=settings.keep,

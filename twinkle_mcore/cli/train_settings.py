@@ -124,8 +124,8 @@ class TrainSettings:
     """A YAML file with any of these flags as its keys. The command line overrides it."""
     steps: int | None = None
     """Optimizer steps to run, in place of --epochs."""
-    epochs: int | None = None
-    """Passes over the data. Default: 1."""
+    epochs: float | None = None
+    """Passes over the data, such as 3 or 0.5. Default: 1."""
     batch_size: int = 8
     """Samples per step, over all ranks."""
     router_aux_loss_coef: float | None = None
@@ -155,9 +155,11 @@ class TrainSettings:
     def check(self) -> None:
         values = self.by_flag()
         refuse_conflicts(values)
-        for name in ("steps", "epochs", "batch_size", "save_every", "keep", "eval_every"):
+        for name in ("steps", "batch_size", "save_every", "keep", "eval_every"):
             if values[name] is not None:
                 positive_int(flag(name), values[name])
+        if self.epochs is not None:
+            _require(0 < self.epochs < math.inf, "epochs", "above 0", self.epochs)
         _require(self.seed >= 0, "seed", "at least 0", self.seed)
         if (coefficient := self.router_aux_loss_coef) is not None:
             _require(0 <= coefficient < math.inf, "router_aux_loss_coef", "at least 0", coefficient)

@@ -20,7 +20,7 @@ from twinkle_mcore.runtime.messages import together
 from twinkle_mcore.train_engine.text_encoder import TextEncoder
 from twinkle_mcore.train_engine.text_format import TextFormat
 from twinkle_mcore.trainer.journal import Journal
-from twinkle_mcore.trainer.loop import Timetable, Trainer
+from twinkle_mcore.trainer.loop import Timetable, Trainer, steps_in
 from twinkle_mcore.trainer.recipe import Recipe, default_learning_rate
 from twinkle_mcore.trainer.reporters import check_reporters, started_wandb_run
 from twinkle_mcore.trainer.run_folder import RunFolder
@@ -86,7 +86,7 @@ def hf_sft(
         "batch_size": rows_per_step,
         "lr": rate,
     }
-    times = Timetable(steps=math.ceil(num_train_epochs * len(loader)))
+    times = Timetable(steps=steps_in(num_train_epochs, loader))
     journal = Journal(run, settings, settings, reporters)
     Trainer(model, loader, Supervised(model), Recipe(learning_rate=rate), times, journal).train()
     get_logger().info("Saved the %s in %s.", "model" if lora_config is None else "adapter", run.path)

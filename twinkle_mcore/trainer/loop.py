@@ -1,8 +1,10 @@
 """The one training loop. What is learned is the task's business; steps, logs, evaluation and saving are the loop's."""
 
 import itertools
+import math
 import time
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Protocol
 
 from twinkle_mcore.dataloader import DataLoader
@@ -49,6 +51,10 @@ class Timetable:
 
     def is_due(self, interval: int | None, step: int) -> bool:
         return interval is not None and (step % interval == 0 or step == self.steps)
+
+
+def steps_in(epochs: float, loader: DataLoader) -> int:
+    return math.ceil(Fraction(str(epochs)) * len(loader))  # As floats, 1.1 x 50 is over 55.
 
 
 class Trainer:
