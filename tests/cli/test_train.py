@@ -214,3 +214,14 @@ def test_an_impossible_mesh_is_one_line_on_every_rank(tmp_path):
 def test_a_fraction_of_an_epoch_is_not_rounded_to_a_whole_one(tmp_path):
     run(*train_flags(tmp_path, "--epochs", 1.5, "--batch-size", 1, data=f"{SAMPLE}:0.03"))
     assert logged(tmp_path, "epoch") == [0, 0, 1]
+
+
+def test_a_run_resumes_on_a_moved_folder_of_data_but_not_on_a_changed_one(tmp_path, capsys):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.csv").write_text("question,answer\n1+1?,2\n")
+    assert "own files" in refusal(capsys, *train_flags(data / "run", data=data))
+    run(*train_flags(tmp_path / "run", data=data))
+    data = data.rename(tmp_path / "moved")
+    run(*train_flags(tmp_path / "run", "--resume", data=data))
+    (data / "a.csv").write_text("question,answer\n1+1?,3\n")
+    assert "--data" in refusal(capsys, *train_flags(tmp_path / "run", "--resume", data=data))

@@ -22,6 +22,10 @@ def run_training(settings: TrainSettings) -> None:
     started = time.monotonic()
     settings.check()
     check_reporters("--report-to", settings.reporters())
+    for source in (*settings.sources(), *map(DataSource.parse, settings.held_out.eval_data)):
+        folder = Path(source.id).expanduser().resolve()
+        if folder.is_dir() and settings.output.expanduser().resolve().is_relative_to(folder):
+            raise ValueError(f"--output is inside {source.id}, so the run's own files would be read as data.")
     run, identity = RunFolder(settings.output), _identity(settings)
     finished = _check_earlier_run(run, settings, identity)
     start_job(settings.model, settings.parallel, settings.seed)
@@ -71,17 +75,26 @@ def _identity(settings: TrainSettings) -> dict[str, Any]:
 
 
 def _describe(sources: list[DataSource]) -> str | None:
-    """A file stands for its bytes, so that it may move but not change."""
+    """A file or a folder stands for its bytes, so that it may move but not change."""
     descriptions = []
     for source in sources:
         kind, name = locate(source.id)
         if kind == "local" and not Path(name).exists():
             raise FileNotFoundError(f"The data file {source.id} does not exist.")
-        if kind == "local" and Path(name).is_file():
-            with open(name, "rb") as file:
-                name = "with SHA-256 " + hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        if kind == "local":
+            name = f"sha256:{_digest(Path(name))[:16]}"
         descriptions.append(name + _weight_suffix(source))
     return ", ".join(descriptions) or None
+
+
+def _digest(path: Path) -> str:
+    if path.is_dir():
+        from twinkle_mcore.dataset.sources import data_files
+
+        contents = [(file.as_posix(), _digest(path / file)) for file in data_files(path)]
+        return hashlib.sha256(repr(contents).encode()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _repeatable(settings: TrainSettings) -> dict[str, Any]:

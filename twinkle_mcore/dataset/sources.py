@@ -178,8 +178,7 @@ def _open_folder(folder: Path, meta: DatasetMeta) -> Iterable[Any]:
     """The folder's data files in name order; those of the subset and the split if their paths name one."""
     if (folder / "dataset_dict.json").exists() or ((folder / "state.json").exists() and any(folder.glob("*.arrow"))):
         return _open_in_memory(datasets.load_from_disk(str(folder)), meta)
-    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    files = [file for file in found if _is_data(file)]
+    files = data_files(folder)
     if not files:
         raise FileNotFoundError(f"{folder} has no data files ({', '.join(READERS)}).")
     in_subset = [file for file in files if meta.subset_name in (*file.parent.parts, file.stem)]
@@ -191,6 +190,12 @@ def _open_folder(folder: Path, meta: DatasetMeta) -> Iterable[Any]:
     if len(chosen) < len(files):
         get_logger().info(f"Reading {len(chosen)} of the {len(files)} data files in {folder}, for {meta.split!r}.")
     return (record for file in chosen for record in read_file(folder / file))
+
+
+def data_files(folder: Path) -> list[Path]:
+    """Of every subset and split, relative to the folder."""
+    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    return [file for file in found if _is_data(file)]
 
 
 def _is_data(file: Path) -> bool:
