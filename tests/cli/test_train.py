@@ -225,3 +225,9 @@ def test_a_run_resumes_on_a_moved_folder_of_data_but_not_on_a_changed_one(tmp_pa
     run(*train_flags(tmp_path / "run", "--resume", data=data))
     (data / "a.csv").write_text("question,answer\n1+1?,3\n")
     assert "--data" in refusal(capsys, *train_flags(tmp_path / "run", "--resume", data=data))
+
+
+def test_a_run_that_started_while_this_one_loaded_is_left_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("twinkle_mcore.cli.train_loop.Trainer", lambda *_: (tmp_path / "run.json").write_text("other"))
+    assert "Another run" in refusal(capsys, *train_flags(tmp_path))
+    assert (tmp_path / "run.json").read_text() == "other"

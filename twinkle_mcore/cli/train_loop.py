@@ -51,7 +51,7 @@ def train(
     trainer = Trainer(model, loader, Supervised(model, held_out), settings.recipe(), times, journal)
     if saved:
         trainer.resume(saved[-1])
-    on_first_rank(lambda: _claim(run, identity, config, settings.overwrite))
+    on_first_rank(lambda: _claim(run, identity, config, settings))
     stop = StopRequest(deadline)
     with stop.listening():
         stopped_by = trainer.train(stop)
@@ -62,10 +62,12 @@ def train(
         get_logger().info("Saved the %s in %s.", "model" if lora is None else "adapter", run.path)
 
 
-def _claim(run: RunFolder, identity: dict[str, Any], config: dict[str, Any], overwrite: bool) -> None:
+def _claim(run: RunFolder, identity: dict[str, Any], config: dict[str, Any], settings: TrainSettings) -> None:
     run.path.mkdir(parents=True, exist_ok=True)
-    if overwrite:
+    if settings.overwrite:
         run.clear()
+    elif not settings.resume and run.is_used():
+        raise FileExistsError(f"Another run started in {run.path} while this one loaded. Choose another --output.")
     run.record(identity, finished_steps=0)  # first, so that whatever a kill leaves can be resumed
     replace_text(run.config, config_text(config))
 
