@@ -67,7 +67,9 @@ def test_a_named_split_of_a_folder(tmp_path):
     (data := tmp_path / "data").mkdir()
     (data / "train.jsonl").write_text("\n".join(LINES[:8]))
     (data / "validation.jsonl").write_text("\n".join(LINES[8:11]))
-    run(*train_flags(tmp_path / "run", "--eval-split", "validation", *EXACT, data=data))
+    (extra := tmp_path / "old-validation.jsonl").write_text(LINES[11])  # trained on, so never evaluated on
+    flags = ["--data", extra, "--eval-split", "validation", "--steps", 1]
+    run(*train_flags(tmp_path / "run", *flags, *EXACT, data=data))
     expected = reference_scores(LINES[8:11], chat_model_folder(), tmp_path / "run").expected["loss"]
     assert evaluations(tmp_path / "run") == {1: pytest.approx(expected, rel=1e-4)}
 

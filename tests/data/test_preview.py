@@ -7,7 +7,7 @@ import pytest
 
 from tests.data.helpers import chat, write_tokenizer
 from twinkle_mcore.cli import main
-from twinkle_mcore.cli.data_source import DataSettings, DataSource, load_encoded_split
+from twinkle_mcore.cli.data_source import DataSettings, DataSource, load_encoded, load_encoded_split
 
 
 def write_rows(path, rows):
@@ -87,3 +87,12 @@ def test_no_held_out_row_is_trained_on_through_a_weight_or_another_turn(tmp_path
     trained, kept_back = ([row["id"] for row in side] for side in (train, held))
     assert len(kept_back) == len(held.lengths()) == 2 * expected
     assert [trained.count(n) for n in range(12)] == [0 if n in kept_back else 6 if n < 6 else 2 for n in range(12)]
+
+
+def test_a_file_can_be_mixed_with_a_subset_of_another_source(tmp_path, chatml_folder):
+    (tmp_path / "set").mkdir()
+    for name in ("set/main", "set/other", "mine"):
+        write_rows(tmp_path / f"{name}.jsonl", [chat("q", name)])
+    sources = [str(tmp_path / "set"), str(tmp_path / "mine.jsonl")]
+    dataset = load_encoded(sources, DataSettings(subset="main"), chatml_folder)
+    assert [row["messages"][-1]["content"] for row in dataset] == ["set/main", "mine"]

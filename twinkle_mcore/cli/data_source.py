@@ -35,6 +35,10 @@ class DataSource(NamedTuple):
             raise ValueError(f"The weight of {weighted[1]} must be a number above 0, not {weighted[2]}.")
         return cls(weighted[1], weight)
 
+    @property
+    def is_file(self) -> bool:
+        return Path(self.id).expanduser().is_file()
+
 
 @Parameter(name="*", group="Data")
 @dataclass(frozen=True, kw_only=True)
@@ -112,8 +116,11 @@ def _read(sources: Sequence[str | DataSource], settings: DataSettings, model_id:
                 f"{', '.join(sorted(KNOWN_COLUMNS))}."
             )
     dataset = Dataset()
+    only_files = all(source.is_file for source in parsed)
     for source in parsed:
-        dataset.add_dataset(DatasetMeta(source.id, settings.subset, settings.split))
+        is_whole = source.is_file and not only_files  # The subset and the split are meant for the others.
+        part = DataSettings() if is_whole else settings
+        dataset.add_dataset(DatasetMeta(source.id, part.subset, part.split))
     dataset.rename_columns(settings.renames())
     dataset.set_template(
         "Template",

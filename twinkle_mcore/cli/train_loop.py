@@ -1,7 +1,6 @@
 """`twinkle-mcore train`: load the data and the model, and hand them to the loop."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from twinkle_mcore.cli.config_file import config_text
@@ -80,12 +79,12 @@ def _load_data(settings: TrainSettings) -> tuple[Dataset, Dataset | None]:
     if not held_out.is_given:
         return dataset, None
     sources = [DataSource.parse(text) for text in held_out.eval_data]
-    sources = sources or [DataSource(source.id) for source in settings.sources()]
+    sources = sources or [DataSource(source.id) for source in settings.sources() if not source.is_file]
     return dataset, load_encoded(sources, _held_out_reading(settings, sources), model, seed=seed)
 
 
 def _held_out_reading(settings: TrainSettings, sources: list[DataSource]) -> DataSettings:
-    are_files = all(Path(source.id).expanduser().is_file() for source in sources)
+    are_files = all(source.is_file for source in sources)
     if are_files and not settings.held_out.eval_data:
         raise ValueError("--eval-split needs a folder or a hub dataset: a file has no splits. Use --hold-out for one.")
     subset = DataSettings.subset if are_files else settings.reading.subset
