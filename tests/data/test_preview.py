@@ -96,3 +96,8 @@ def test_a_file_can_be_mixed_with_a_subset_of_another_source(tmp_path, chatml_fo
     sources = [str(tmp_path / "set"), str(tmp_path / "mine.jsonl")]
     dataset = load_encoded(sources, DataSettings(subset="main"), chatml_folder)
     assert [row["messages"][-1]["content"] for row in dataset] == ["set/main", "mine"]
+
+
+def test_long_rows_that_training_would_skip_are_not_said_to_stop_it(preview):
+    shown = preview([chat("q", "a"), chat("q", "a" * 200)], "--max-length", "100", "--skip-bad-rows")
+    assert "1 samples" in shown and "would stop" not in shown

@@ -29,7 +29,8 @@ def run_preview(sources: Sequence[str], model_id: str, rows: int, settings: Data
         raise ValueError(f"--rows must be at least 0, not {rows}.")
     settings.check()
     # The lengths are needed most when some are over the limit, so that is reported and does not stop us.
-    lenient = replace(settings, max_length=sys.maxsize) if settings.truncation == "raise" else settings
+    would_stop = settings.truncation == "raise" and not settings.skip_bad_rows
+    lenient = replace(settings, max_length=sys.maxsize) if would_stop else settings
     dataset = load_encoded(sources, lenient, model_id)
     assert dataset.template is not None
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
