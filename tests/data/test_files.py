@@ -173,3 +173,11 @@ def test_a_table_may_mix_text_with_questions(tmp_path, chatml):
     dataset.set_template(chatml)
     dataset.encode()
     assert chatml.decode(dataset[1]["input_ids"]) == "<s>plain<|im_end|>"
+
+
+def test_a_file_of_a_folder_is_in_one_split_only(tmp_path):
+    for name in ("train/unit_test.txt", "test/train_times.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(name)
+    assert list(Dataset(DatasetMeta(tmp_path))) == [{"text": "train/unit_test.txt"}]
+    assert list(Dataset(DatasetMeta(tmp_path, split="test"))) == [{"text": "test/train_times.txt"}]

@@ -184,7 +184,7 @@ def _open_folder(folder: Path, meta: DatasetMeta) -> Iterable[Any]:
     in_subset = [file for file in files if meta.subset_name in (*file.parent.parts, file.stem)]
     chosen = in_subset or (files if meta.subset_name == "default" else [])
     if meta.split != "train" or any(_words(str(file)) & _SPLIT_WORDS for file in chosen):
-        chosen = [file for file in chosen if _words(meta.split) <= _words(str(file))]
+        chosen = [file for file in chosen if _is_in_split(file, meta.split)]
     if not chosen:
         raise FileNotFoundError(f"{folder} has no files for the subset {meta.subset_name!r} and split {meta.split!r}.")
     if len(chosen) < len(files):
@@ -201,6 +201,12 @@ def data_files(folder: Path) -> list[Path]:
 def _is_data(file: Path) -> bool:
     is_hidden = any(part.startswith((".", "__")) for part in file.parts)
     return format_of(file) in READERS and file.name.lower() not in _NOT_DATA and not is_hidden
+
+
+def _is_in_split(file: Path, split: str) -> bool:
+    """A folder with a split's name decides, so that `test/train_times.csv` is not in two splits."""
+    named = {name.lower() for name in file.parent.parts} & _SPLIT_WORDS or _SPLIT_WORDS
+    return _words(split) <= _words(str(file)) and _words(split) & _SPLIT_WORDS <= named
 
 
 def _words(text: str) -> set[str]:
