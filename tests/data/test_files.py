@@ -181,3 +181,13 @@ def test_a_file_of_a_folder_is_in_one_split_only(tmp_path):
         (tmp_path / name).write_text(name)
     assert list(Dataset(DatasetMeta(tmp_path))) == [{"text": "train/unit_test.txt"}]
     assert list(Dataset(DatasetMeta(tmp_path, split="test"))) == [{"text": "test/train_times.txt"}]
+
+
+def test_no_file_of_a_folder_is_left_out_unsaid(tmp_path, log):
+    for name in ("data/a.txt", "data/b.xlsx", "data/README.md", "elsewhere/c.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "data/linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data/loop").symlink_to(tmp_path / "data")
+    assert [row["text"] for row in Dataset(DatasetMeta(tmp_path / "data"))] == ["data/a.txt", "elsewhere/c.txt"]
+    assert any("Leaving out 1 files" in line and "b.xlsx" in line for line in log)

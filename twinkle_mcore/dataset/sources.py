@@ -20,6 +20,7 @@ from twinkle_mcore.runtime.hub import download_modelscope_dataset, first_line, l
 from twinkle_mcore.runtime.log import get_logger
 
 _SPLIT_WORDS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
+_HIDDEN = (".", "__")
 _NOT_DATA = {"dataset_infos.json", "dataset_info.json", "configuration.json", "readme.txt", "license.txt"}
 
 
@@ -187,6 +188,10 @@ def _open_folder(folder: Path, meta: DatasetMeta) -> Iterable[Any]:
         chosen = [file for file in chosen if _is_in_split(file, meta.split)]
     if not chosen:
         raise FileNotFoundError(f"{folder} has no files for the subset {meta.subset_name!r} and split {meta.split!r}.")
+    if unread := [file for file in _visible_files(folder) if format_of(file) not in (*READERS, ".md")]:
+        get_logger().warning(
+            f"Leaving out {len(unread)} files of {folder} in formats that cannot be read, such as {unread[0]}."
+        )
     if len(chosen) < len(files):
         get_logger().info(f"Reading {len(chosen)} of the {len(files)} data files in {folder}, for {meta.split!r}.")
     return (record for file in chosen for record in read_file(folder / file))
@@ -194,13 +199,23 @@ def _open_folder(folder: Path, meta: DatasetMeta) -> Iterable[Any]:
 
 def data_files(folder: Path) -> list[Path]:
     """Of every subset and split, relative to the folder."""
-    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    return [file for file in found if _is_data(file)]
+    return [
+        file for file in _visible_files(folder) if format_of(file) in READERS and file.name.lower() not in _NOT_DATA
+    ]
 
 
-def _is_data(file: Path) -> bool:
-    is_hidden = any(part.startswith((".", "__")) for part in file.parts)
-    return format_of(file) in READERS and file.name.lower() not in _NOT_DATA and not is_hidden
+def _visible_files(folder: Path) -> list[Path]:
+    """Unlike `rglob`, this follows links to folders. Each is entered once."""
+    found: list[Path] = []
+    entered: set[Path] = set()
+    for parent, subfolders, names in folder.walk(follow_symlinks=True):
+        if parent.resolve() in entered:
+            subfolders.clear()
+            continue
+        entered.add(parent.resolve())
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(_HIDDEN))
+        found += ((parent / name).relative_to(folder) for name in names if not name.startswith(_HIDDEN))
+    return sorted(found)
 
 
 def _is_in_split(file: Path, split: str) -> bool:
