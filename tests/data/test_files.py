@@ -191,3 +191,9 @@ def test_no_file_of_a_folder_is_left_out_unsaid(tmp_path, log):
     (tmp_path / "data/loop").symlink_to(tmp_path / "data")
     assert [row["text"] for row in Dataset(DatasetMeta(tmp_path / "data"))] == ["data/a.txt", "elsewhere/c.txt"]
     assert any("Leaving out 1 files" in line and "b.xlsx" in line for line in log)
+
+
+def test_parquet_does_not_turn_a_whole_answer_into_a_fraction(tmp_path):
+    with pytest.raises(ValueError, match="the number 1 in 'answer'"):
+        Dataset(DatasetMeta(data={"answer": [1, 2.5]})).save_as(tmp_path / "a.parquet")
+    Dataset(DatasetMeta(data={"answer": [1.0, 2.5], "score": [1, 2.5]})).save_as(tmp_path / "a.parquet")

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from twinkle_mcore.dataset.files import WrittenFloat
-from twinkle_mcore.dataset.row_formats import TURN_COLUMNS
+from twinkle_mcore.dataset.row_formats import KNOWN_COLUMNS, TURN_COLUMNS
 from twinkle_mcore.preprocessor import Row, to_columns
 from twinkle_mcore.runtime.hub import first_line
 
@@ -91,9 +91,22 @@ def _unfit_for_a_cell(column: str, value: Any, allow_formulas: bool) -> str | No
 
 
 def _write_parquet(rows: Iterable[Row], path: Path) -> None:
+    columns = to_columns(list(rows))
     try:
-        pq.write_table(pa.table(to_columns(list(rows))), path)
+        table = pa.table(columns)
+        for name, values in columns.items():
+            is_trained = name.lower() in KNOWN_COLUMNS and "double" in str(table[name].type)
+            if is_trained and (lost := _numbers(values) - _numbers(table[name].to_pylist())):
+                raise pa.ArrowInvalid(f"the number {min(lost)} in {name!r} would be spelled differently")
+        pq.write_table(table, path)
     except (pa.ArrowException, OverflowError) as error:
         raise ValueError(
             f"Parquet needs one type per column; use jsonl for these rows ({first_line(error)})."
         ) from None
+
+
+def _numbers(value: Any) -> set[str]:
+    """Those inside it, as they would be trained."""
+    if isinstance(value, dict | list | tuple):
+        return set().union(*map(_numbers, value.values() if isinstance(value, dict) else value))
+    return {str(value)} if isinstance(value, int | float) else set()
