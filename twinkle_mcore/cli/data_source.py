@@ -74,14 +74,20 @@ class DataSettings:
 
 
 def load_encoded(
-    sources: Sequence[str | DataSource], settings: DataSettings, model_id: str, *, seed: int = 42, pairs: bool = False
+    sources: Sequence[str | DataSource],
+    settings: DataSettings,
+    model_id: str,
+    *,
+    seed: int = 42,
+    pairs: bool = False,
+    prompts: bool = False,
 ) -> "Dataset":
     """Read, encode and mix the sources. A string is parsed as `SOURCE` or `SOURCE:WEIGHT`.
 
-    Of a preference pair only the chosen answer is kept, unless `pairs` asks for both.
+    Of a preference pair only the chosen answer is kept, unless `pairs` asks for both. `prompts` withholds answers.
     """
     dataset, weights = _read(sources, settings, model_id)
-    return _encoded(dataset, weights, settings, seed, pairs)
+    return _encoded(dataset, weights, settings, seed, pairs, prompts)
 
 
 def load_encoded_split(
@@ -92,6 +98,7 @@ def load_encoded_split(
     held_out: float,
     seed: int = 42,
     pairs: bool = False,
+    prompts: bool = False,
 ) -> tuple["Dataset", "Dataset"]:
     """The training and the held-out rows. `held_out` is a share of the rows below 1, or their number.
 
@@ -99,7 +106,8 @@ def load_encoded_split(
     """
     dataset, weights = _read(sources, settings, model_id)
     evaluation = dataset.hold_out(held_out, seed=seed)
-    return _encoded(dataset, weights, settings, seed, pairs), _encoded(evaluation, None, settings, seed, pairs)
+    how = settings, seed, pairs, prompts
+    return _encoded(dataset, weights, *how), _encoded(evaluation, None, *how)
 
 
 def _read(sources: Sequence[str | DataSource], settings: DataSettings, model_id: str) -> tuple["Dataset", list[float]]:
@@ -134,8 +142,8 @@ def _read(sources: Sequence[str | DataSource], settings: DataSettings, model_id:
 
 
 def _encoded(
-    dataset: "Dataset", weights: list[float] | None, settings: DataSettings, seed: int, pairs: bool
+    dataset: "Dataset", weights: list[float] | None, settings: DataSettings, seed: int, pairs: bool, prompts: bool
 ) -> "Dataset":
-    dataset.encode(keep_rejected=pairs, skip_bad_rows=settings.skip_bad_rows)
+    dataset.encode(prompts, keep_rejected=pairs, skip_bad_rows=settings.skip_bad_rows)
     dataset.mix_dataset(weights=weights, seed=seed)
     return dataset

@@ -6,16 +6,19 @@ from typing import Any
 from twinkle_mcore.cli.config_file import config_text
 from twinkle_mcore.cli.data_source import DataSettings, DataSource, load_encoded, load_encoded_split
 from twinkle_mcore.cli.train_settings import TrainSettings
+from twinkle_mcore.cli.train_tasks import build_task
 from twinkle_mcore.dataset import Dataset
+from twinkle_mcore.dataset.row_formats import is_pair
 from twinkle_mcore.model import MegatronModel
 from twinkle_mcore.runtime.files import replace_text
 from twinkle_mcore.runtime.groups import on_first_rank
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.trainer.journal import Journal
 from twinkle_mcore.trainer.loop import Timetable, Trainer, steps_in
+from twinkle_mcore.trainer.rewards import load_rewards
 from twinkle_mcore.trainer.run_folder import RunFolder
 from twinkle_mcore.trainer.stopping import StopRequest
-from twinkle_mcore.trainer.supervised import Supervised, shuffled_batches
+from twinkle_mcore.trainer.supervised import shuffled_batches
 
 
 def train(
@@ -26,7 +29,10 @@ def train(
     finished: int,
     deadline: float,
 ) -> None:
+    rewards = load_rewards(settings.objective.rewards())
     dataset, held_out = _load_data(settings)
+    if settings.objective.task == "dpo":
+        _require_pairs(dataset, held_out)
     loader = shuffled_batches(dataset, settings.batch_size)
     times = Timetable(
         steps=settings.steps or steps_in(settings.epochs or 1, loader),
@@ -47,7 +53,8 @@ def train(
     if (lora := settings.tuning.lora()) is not None:
         model.add_adapter_to_model("default", lora)
     journal = Journal(run, identity, config, settings.reporters())
-    trainer = Trainer(model, loader, Supervised(model, held_out), settings.recipe(), times, journal)
+    task = build_task(settings, model, dataset, held_out, rewards)
+    trainer = Trainer(model, loader, task, settings.recipe(), times, journal)
     if saved:
         trainer.resume(saved[-1])
     on_first_rank(lambda: _claim(run, identity, config, settings))
@@ -72,15 +79,23 @@ def _claim(run: RunFolder, identity: dict[str, Any], config: dict[str, Any], set
 
 
 def _load_data(settings: TrainSettings) -> tuple[Dataset, Dataset | None]:
-    reading, held_out, model, seed = settings.reading, settings.held_out, settings.model, settings.seed
+    reading, held_out, model, task = settings.reading, settings.held_out, settings.model, settings.objective.task
+    how: dict[str, Any] = {"seed": settings.seed, "pairs": task == "dpo", "prompts": task == "grpo"}
     if held_out.hold_out is not None:
-        return load_encoded_split(settings.sources(), reading, model, held_out=held_out.hold_out, seed=seed)
-    dataset = load_encoded(settings.sources(), reading, model, seed=seed)
+        return load_encoded_split(settings.sources(), reading, model, held_out=held_out.hold_out, **how)
+    dataset = load_encoded(settings.sources(), reading, model, **how)
     if not held_out.is_given:
         return dataset, None
     sources = [DataSource.parse(text) for text in held_out.eval_data]
     sources = sources or [DataSource(source.id) for source in settings.sources() if not source.is_file]
-    return dataset, load_encoded(sources, _held_out_reading(settings, sources), model, seed=seed)
+    return dataset, load_encoded(sources, _held_out_reading(settings, sources), model, **how)
+
+
+def _require_pairs(*datasets: Dataset | None) -> None:
+    """Encoding has refused a mixture, so one row speaks for all."""
+    for dataset in filter(None, datasets):
+        if not is_pair(dataset[0]):
+            raise ValueError(f"--task dpo needs a chosen and a rejected answer, which {dataset.origin(0)} lacks.")
 
 
 def _held_out_reading(settings: TrainSettings, sources: list[DataSource]) -> DataSettings:

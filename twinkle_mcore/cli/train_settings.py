@@ -10,6 +10,7 @@ from cyclopts import Parameter
 
 from twinkle_mcore.cli.data_source import DataSettings, DataSource
 from twinkle_mcore.cli.settings import MeshSettings, Precision, flag
+from twinkle_mcore.cli.task_settings import TaskSettings
 from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.trainer.recipe import Recipe, default_learning_rate
 
@@ -65,7 +66,7 @@ class TuningSettings:
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     lr: float | None = None
-    """Peak learning rate. Default: 2e-4, or 1e-5 with --full."""
+    """Peak learning rate. Default: 2e-4, or 1e-5 with --full; for dpo and grpo, 1e-5 or 1e-6."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """The learning rate after the warm-up."""
     warmup: float = Recipe.warmup
@@ -77,8 +78,8 @@ class OptimizerSettings:
     max_grad_norm: float = Recipe.max_grad_norm
     """Gradients are clipped to this norm; 0 turns clipping off."""
 
-    def recipe(self, lora: bool) -> Recipe:
-        rate = default_learning_rate(lora) if self.lr is None else self.lr
+    def recipe(self, default_rate: float) -> Recipe:
+        rate = default_rate if self.lr is None else self.lr
         _require(0 < rate < math.inf, "lr", "above 0", rate)
         _require(0 <= self.min_lr <= rate, "min_lr", "from 0 to --lr", self.min_lr)
         _require(_is_share_or_count(self.warmup), "warmup", "a share below 1 or a whole number", self.warmup)
@@ -127,13 +128,13 @@ class TrainSettings:
     epochs: float | None = None
     """Passes over the data, such as 3 or 0.5. Default: 1."""
     batch_size: int = 8
-    """Samples per step, over all ranks."""
+    """Rows per step, over all ranks: samples, pairs for dpo, or prompts for grpo."""
     router_aux_loss_coef: float | None = None
     """The weight of the loss that evens out the experts' load. Default: 0, unless the model's config asks for it."""
     precision: Precision = "auto"
     """What the model computes in; `no` is fp32, and `fp8` needs Transformer Engine."""
     seed: int = 42
-    """For the data order, the adapter's initial weights and dropout."""
+    """For the data order, the adapter's initial weights, dropout and sampling."""
     report_to: Annotated[tuple[str, ...], SEVERAL] = ()
     """wandb, tensorboard or both."""
     save_every: int | None = None
@@ -146,6 +147,7 @@ class TrainSettings:
     """Go on from the newest checkpoint in --output, or start if there is none."""
     overwrite: bool = False
     """Delete an earlier run in --output."""
+    objective: TaskSettings = field(default_factory=TaskSettings)
     reading: DataSettings = field(default_factory=DataSettings)
     tuning: TuningSettings = field(default_factory=TuningSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
@@ -166,6 +168,7 @@ class TrainSettings:
         if not self.sources():
             raise ValueError("--data needs at least one file, folder or hub id.")
         self.reading.check()
+        self.objective.check(self.reading)
         self.held_out.check()
         self.recipe()
         self.time_limit()
@@ -182,7 +185,8 @@ class TrainSettings:
         return [DataSource.parse(text) for text in self.data]
 
     def recipe(self) -> Recipe:
-        return self.optimizer.recipe(lora=self.tuning.lora() is not None)
+        rate = default_learning_rate(self.tuning.lora() is not None, self.objective.learns_from_labels)
+        return self.optimizer.recipe(rate)
 
     def reporters(self) -> list[str]:
         return [name for name in _words(self.report_to) if name != "none"]

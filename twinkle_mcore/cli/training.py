@@ -11,7 +11,7 @@ from twinkle_mcore.cli.data_source import DataSource
 from twinkle_mcore.cli.job import start_job
 from twinkle_mcore.cli.settings import flag
 from twinkle_mcore.cli.train_settings import TrainSettings
-from twinkle_mcore.runtime.hub import hub_name, locate
+from twinkle_mcore.runtime.hub import hub_name, locate, resolve_model
 from twinkle_mcore.trainer.reporters import check_reporters
 from twinkle_mcore.trainer.run_folder import RunFolder
 
@@ -28,6 +28,8 @@ def run_training(settings: TrainSettings) -> None:
             raise ValueError(f"--output is inside {source.id}, so the run's own files would be read as data.")
     run, identity = RunFolder(settings.output), _identity(settings)
     finished = _check_earlier_run(run, settings, identity)
+    if settings.objective.teacher:
+        resolve_model(settings.objective.teacher, weights=False)
     start_job(settings.model, settings.parallel, settings.seed)
 
     from twinkle_mcore.cli.train_loop import train
@@ -39,8 +41,11 @@ def _check_earlier_run(run: RunFolder, settings: TrainSettings, identity: dict[s
     """The length of the run that is being resumed if it ended, else 0."""
     used = run.is_used()
     if settings.overwrite:
-        if run.holds(Path(identity["model"])):
-            raise ValueError(f"--model is inside {run.path}, which --overwrite would clear. Choose another --output.")
+        for name in ("model", "teacher"):
+            if name in identity and run.holds(Path(identity[name])):
+                raise ValueError(
+                    f"{flag(name)} is inside {run.path}, which --overwrite would clear. Choose another --output."
+                )
         return 0
     record = run.read_record()
     if used and not (settings.resume and record):
@@ -56,7 +61,14 @@ def _identity(settings: TrainSettings) -> dict[str, Any]:
     """What must not change when a run resumes. The mesh, the precision, the intervals and the run's length may."""
     reading, held_out, recipe = settings.reading, settings.held_out, asdict(settings.recipe())
     drops_or_cuts = reading.truncation != "raise" or reading.skip_bad_rows
+    objective = settings.objective.applied()
+    if "teacher" in objective:
+        objective["teacher"] = hub_name(objective["teacher"])
+    if "reward" in objective:  # by name alone, so that a run can go on once a fault in the file is mended
+        objective["reward"] = " ".join(source.name for source in settings.objective.rewards())
     return {
+        "task": settings.objective.task,
+        **objective,
         "model": hub_name(settings.model),
         "data": _describe(settings.sources()),
         **asdict(reading),
@@ -106,6 +118,8 @@ def _repeatable(settings: TrainSettings) -> dict[str, Any]:
 
     values = settings.by_flag() | {"model": absolute(settings.model)}
     values["output"] = os.path.abspath(settings.output.expanduser())
+    values["teacher"] = values["teacher"] and absolute(values["teacher"])
+    values["reward"] = tuple(map(str, settings.objective.rewards()))
     for name in ("data", "eval_data"):
         values[name] = tuple(
             absolute(source.id) + _weight_suffix(source) for source in map(DataSource.parse, values[name])

@@ -150,7 +150,8 @@ class TrainingState:
             self.loss_scale.update(finite)
             return StepReport(norm, self.learning_rate, False, self.steps)
         self.skipped_steps += 1
-        cause = "it has no labelled token" if finite else "its gradient is not finite"
+        lack = "it has no labelled token" if self.window.samples else "it has no sample to learn from"
+        cause = lack if finite else "its gradient is not finite"
         get_logger().warning("Step %d is skipped: %s (%d so far).", self.steps, cause, self.skipped_steps)
         if not finite:
             self.loss_scale.update(finite)

@@ -33,8 +33,11 @@ def completion_of(row: Mapping[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
+def find_ground_truth(row: Mapping[str, Any]) -> Any:
+    return dict(row.get("user_data") or ()).get("ground_truth", row.get("ground_truth"))
+
+
 def ground_truth_of(row: Mapping[str, Any]) -> str:
-    truth = dict(row.get("user_data") or ()).get("ground_truth", row.get("ground_truth"))
-    if truth is None:
+    if (truth := find_ground_truth(row)) is None:
         raise ValueError("A trajectory has no `ground_truth` in its `user_data`. Add it there, or pass ground_truths.")
     return str(truth)

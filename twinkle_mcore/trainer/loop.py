@@ -5,7 +5,6 @@ import math
 import time
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Protocol
 
 from twinkle_mcore.dataloader import DataLoader
 from twinkle_mcore.model import TwinkleModel
@@ -15,8 +14,9 @@ from twinkle_mcore.trainer.hardware import HardwareUse
 from twinkle_mcore.trainer.journal import Journal
 from twinkle_mcore.trainer.progress import progress
 from twinkle_mcore.trainer.recipe import Recipe
-from twinkle_mcore.trainer.run_folder import Row
+from twinkle_mcore.trainer.run_folder import Row, headline
 from twinkle_mcore.trainer.stopping import StopRequest
+from twinkle_mcore.trainer.task import Task
 
 # The model's metrics under their names in metrics.jsonl.
 _LOGGED = {
@@ -29,17 +29,6 @@ _LOGGED = {
 }
 # A CPU would take long over the worst case, and the system, not torch, ends a process that is out of memory there.
 _TRIED_FIRST = ("cuda", "npu")
-
-
-class Task(Protocol):
-    """Training and evaluating are collective, and return `loss` and what else is logged, the same on every rank."""
-
-    def heaviest_lengths(self, loader: DataLoader) -> list[int]:
-        """Of the samples in the largest batch that the loader could make."""
-
-    def add_gradients(self, batch: Any) -> dict[str, float]: ...
-
-    def evaluate(self) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +87,7 @@ class Trainer:
             while self.step < times.steps and not stopped_by:
                 row = self._take_step()
                 skipped += row["skipped"]
-                show(self.step, row["loss"], row["tokens_per_second"])
+                show(self.step, headline(row), row[headline(row)], row["tokens_per_second"])
                 if self._journal.best.step == self.step - 1:
                     self._finish_saving()  # so that the link to the best is not left behind until the next save
                 if times.is_due(times.eval_every, self.step):
@@ -111,23 +100,24 @@ class Trainer:
         if skipped:
             get_logger().warning("%d of %d steps were skipped.", skipped, self.step - first_step)
         if skipped == times.steps:
-            raise ValueError("Every step was skipped, so nothing was learned. Try another precision.")
+            raise ValueError(f"Every step was skipped, so nothing was learned. {self._task.advice_if_all_skipped}")
         return stopped_by
 
     def _take_step(self) -> Row:
         epoch = self._loader.epoch
-        results = self._task.add_gradients(next(self._batches))
+        results = self._task.add_gradients(next(self._batches), self.step + 1)
         self._model.clip_grad_and_step(self._recipe.max_grad_norm)
         self.step += 1
         metrics = self._model.calculate_metric(is_training=True)
-        logged = {name: metrics[theirs] for theirs, name in _LOGGED.items() if theirs in metrics}
+        names = {**self._task.logged, **_LOGGED}
+        logged = {name: metrics[theirs] for theirs, name in names.items() if theirs in metrics}
         logged |= self._hardware.read(metrics["flops/s"])
         skipped = bool(metrics["skipped steps"])
         return {"step": self.step, "epoch": epoch, **results, **logged, "skipped": skipped, "time": time.time()}
 
     def _evaluate(self) -> Row:
         scores = self._task.evaluate()
-        get_logger().info("Step %d: evaluation loss %.4f.", self.step, scores["loss"])
+        get_logger().info("Step %d: evaluation %s %.4f.", self.step, headline(scores), scores[headline(scores)])
         self._restart_clock()
         return {f"eval_{name}": value for name, value in scores.items()}
 

@@ -7,7 +7,10 @@ if TYPE_CHECKING:
     from twinkle_mcore.model import TwinkleModel
 
 
-def default_learning_rate(lora: bool) -> float:
+def default_learning_rate(lora: bool, from_labels: bool = True) -> float:
+    """Preferences and rewards need smaller steps than labels do."""
+    if not from_labels:
+        return 1e-5 if lora else 1e-6
     return 2e-4 if lora else 1e-5
 
 

@@ -107,6 +107,11 @@ class RunFolder:
         return self.reports / "tensorboard", self.reports / "wandb"
 
 
+def headline(row: Mapping[str, Any]) -> str:
+    """The metric that shows progress. A policy gradient's loss does not."""
+    return "reward" if "reward" in row else "loss"
+
+
 def finite_or_none(values: Mapping[str, Any]) -> Row:
     """JSON has no NaN or infinity."""
     return {

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning as a task for the loop, and scoring a model on labelled rows."""
+"""Supervised fine-tuning and distillation as tasks for the loop, and scoring a model on labelled rows."""
 
 import heapq
 import math
@@ -7,6 +7,7 @@ from typing import Any
 from twinkle_mcore.dataloader import DataLoader
 from twinkle_mcore.model import TwinkleModel
 from twinkle_mcore.runtime.mesh import DeviceMesh
+from twinkle_mcore.trainer.task import Task
 
 _EVAL_ROWS_PER_RANK = 64  # the engine cuts them into micro-batches
 _LARGEST_EXPONENT = 700
@@ -17,7 +18,7 @@ def shuffled_batches(dataset: Any, batch_size: int, mesh: DeviceMesh | None = No
     return DataLoader(dataset, batch_size=batch_size, min_batch_size=1, shuffle=True, device_mesh=mesh)
 
 
-class Supervised:
+class Supervised(Task):
     def __init__(self, model: TwinkleModel, held_out: Any = None) -> None:
         self._model, self._held_out = model, held_out
         model.add_metric("Accuracy", is_training=False)
@@ -25,7 +26,7 @@ class Supervised:
     def heaviest_lengths(self, loader: DataLoader) -> list[int]:
         return heapq.nlargest(loader.batch_size, loader.dataset.lengths().tolist())
 
-    def add_gradients(self, batch: Any) -> dict[str, float]:
+    def add_gradients(self, batch: Any, step: int) -> dict[str, float]:
         return {"loss": self._model.forward_backward(inputs=batch, labels_shifted=True)["loss"]}
 
     def evaluate(self) -> dict[str, float]:
@@ -44,3 +45,14 @@ class Supervised:
             "accuracy": metrics["accuracy"],
             "tokens": metrics["total_tokens"],
         }
+
+
+class Distillation(Supervised):
+    """Match a teacher's distribution at each labelled token."""
+
+    def __init__(self, model: TwinkleModel, held_out: Any, **loss_settings: Any) -> None:
+        super().__init__(model, held_out)
+        model.set_loss("GKDLoss", **loss_settings)
+
+    def evaluate(self) -> dict[str, float]:
+        return {name: value for name, value in super().evaluate().items() if name != "perplexity"}

@@ -5,7 +5,7 @@ from twinkle_mcore.cli.train_settings import TrainSettings
 
 @app.command(config=fill_from_config)
 def train(settings: TrainSettings) -> None:
-    """Fine-tune a model on chats, with LoRA or whole."""
+    """Fine-tune a model with LoRA or whole: on chats, preference pairs, rewards or a teacher."""
     from twinkle_mcore.cli.training import run_training
 
     run_training(settings)

@@ -1,0 +1,54 @@
+"""Learning from preference pairs, as a task for the loop."""
+
+import heapq
+from collections.abc import Callable
+from typing import Any
+
+from twinkle_mcore.data_format import PAIR_SIDES
+from twinkle_mcore.dataloader import DataLoader
+from twinkle_mcore.loss import CPOLoss, DPOLoss, Loss, ORPOLoss, SimPOLoss
+from twinkle_mcore.model import TwinkleModel
+from twinkle_mcore.trainer.reference import Reference
+from twinkle_mcore.trainer.task import Task
+
+_WITHOUT_REFERENCE: dict[str, Callable[[float], Loss]] = {"simpo": SimPOLoss, "cpo": CPOLoss, "orpo": ORPOLoss}
+
+
+class Preference(Task):
+    logged = {
+        "rewards/chosen": "chosen_reward",
+        "rewards/rejected": "rejected_reward",
+        "rewards/margins": "margin",
+        "rewards/accuracies": "accuracy",
+    }
+
+    def __init__(
+        self,
+        model: TwinkleModel,
+        held_out: DataLoader | None,
+        reference: Callable[[], Reference],
+        *,
+        loss_type: str,
+        beta: float,
+    ) -> None:
+        self._model, self._held_out = model, held_out
+        free = _WITHOUT_REFERENCE.get(loss_type)
+        model.set_loss(free(beta) if free else DPOLoss(beta, loss_type=loss_type))
+        self._reference = None if free else reference()
+
+    def heaviest_lengths(self, loader: DataLoader) -> list[int]:
+        lengths = (len(row[side]["input_ids"]) for row in loader.dataset for side in PAIR_SIDES)
+        return heapq.nlargest(len(PAIR_SIDES) * loader.batch_size, lengths)
+
+    def add_gradients(self, batch: Any, step: int) -> dict[str, float]:
+        return {"loss": self._model.forward_backward(**self._call(batch))["loss"]}
+
+    def evaluate(self) -> dict[str, float]:
+        for batch in self._held_out or ():
+            self._model.forward_only(**self._call(batch))
+        metrics = self._model.calculate_metric(is_training=False)
+        return {ours: metrics[theirs] for theirs, ours in {"loss": "loss", **self.logged}.items()}
+
+    def _call(self, batch: Any) -> dict[str, Any]:
+        keywords = {"ref_logps": self._reference.logps(batch)} if self._reference else {}
+        return {"inputs": batch, "labels_shifted": True, **keywords}
