@@ -29,19 +29,24 @@ def twinkle(workload: Workload) -> Result:
     model = MegatronModel(workload.model_folder, mixed_precision="bf16")
     model.add_adapter_to_model("default", _lora_config(workload))
     model.set_optimizer("AdamW", lr=workload.learning_rate)
+    if workload.dpo_beta:
+        model.set_loss("DPOLoss", beta=workload.dpo_beta)
     meter = Meter(workload)
     for samples in workload.steps:
-        loss = model.forward_backward(inputs=samples)["loss"]
+        keywords: dict[str, Any] = {}
+        if workload.dpo_beta:
+            keywords["ref_outputs"] = model.forward_only(inputs=samples, disable_lora=True)
+        loss = model.forward_backward(inputs=samples, **keywords)["loss"]
         model.clip_grad_and_step()
         meter.step_done(loss)
     return meter.result()
 
 
 def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
-    """TRL's SFTTrainer: with its defaults, or without recompute and with one sample a micro-batch."""
+    """TRL's SFTTrainer or DPOTrainer: with its defaults, or without recompute and with small micro-batches."""
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     meter = Meter(workload)
 
@@ -50,24 +55,32 @@ def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
             if "loss" in logs:
                 meter.step_done(float(logs["loss"]))
 
-    batch_size = len(workload.steps[0])
-    rows = [{"input_ids": s["input_ids"], "labels": _unshifted(s)} for step in workload.steps for s in step]
+    class EncodedDPOTrainer(DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+            return dataset
+
+    samples = [sample for step in workload.steps for sample in step]
+    kinds: tuple[Any, Any] = SFTTrainer, partial(SFTConfig, dataset_kwargs={"skip_prepare_dataset": True})
+    rows, micro_batch = [{"input_ids": sample["input_ids"], "labels": _unshifted(sample)} for sample in samples], 1
+    if workload.dpo_beta:
+        kinds = EncodedDPOTrainer, partial(DPOConfig, beta=workload.dpo_beta)
+        rows, micro_batch = [_trl_pair(*pair) for pair in batched(samples, 2)], workload.peer_batch
+    (trainer_class, config_class), batch_size = kinds, len(rows) // len(workload.steps)
     batching: dict[str, Any] = {"per_device_train_batch_size": batch_size}
     if tuned:
         batching = {
-            "per_device_train_batch_size": 1,
-            "gradient_accumulation_steps": batch_size,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": batch_size // micro_batch,
             "gradient_checkpointing": False,
         }
     with tempfile.TemporaryDirectory() as output:
-        config = SFTConfig(
+        config = config_class(
             output_dir=output,
             max_steps=len(workload.steps),
             learning_rate=workload.learning_rate,
             lr_scheduler_type="constant",
             weight_decay=_WEIGHT_DECAY,
             train_sampling_strategy="sequential",
-            dataset_kwargs={"skip_prepare_dataset": True},
             max_length=None,
             bf16=True,
             use_cpu=DEVICE.type == "cpu",
@@ -77,13 +90,17 @@ def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
             disable_tqdm=True,
             **batching,
         )
-        SFTTrainer(
+        trainer = trainer_class(
             model=_load(workload),
             args=config,
             train_dataset=Dataset.from_list(rows),
             peft_config=_lora_config(workload),
             callbacks=[ReportSteps()],
-        ).train()
+        )
+        if tuned and workload.dpo_beta:
+            for weight in trainer.model.parameters():  # PEFT makes adapters fp32, which is slower
+                weight.data = weight.data.bfloat16()
+        trainer.train()
     return meter.result()
 
 
@@ -198,6 +215,12 @@ def _load_with_lora(workload: Workload, *, bf16_adapters: bool, with_liger: bool
 def _unshifted(sample: Sample) -> list[int]:
     """Labels as transformers takes them, aligned with the inputs."""
     return [IGNORE_INDEX, *sample["labels"][:-1]]
+
+
+def _trl_pair(chosen: Sample, rejected: Sample) -> Sample:
+    start = len(chosen["input_ids"]) - count_labels([chosen])
+    answers = {"chosen_ids": chosen["input_ids"][start:], "rejected_ids": rejected["input_ids"][start:]}
+    return {"prompt_ids": chosen["input_ids"][:start], **answers}
 
 
 def _padded(rows: list[list[int]], filler: int, device: torch.device = DEVICE) -> torch.Tensor:

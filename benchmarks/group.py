@@ -37,16 +37,24 @@ def groups(data: Path, folder: Path, count: int) -> list[list[Sample]]:
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.group", description=__doc__)
+def read_groups(
+    parser: argparse.ArgumentParser, contenders: list[str], steps: int
+) -> tuple[argparse.Namespace, Path, list[list[Sample]]]:
+    """The command line, the model's folder, and as many groups as the steps need."""
     parser.add_argument("--data", type=Path, required=True, help="with gsm8k_train.jsonl and gsm8k_groups.jsonl")
     parser.add_argument("--model", default=SMALL_MODEL, help="default: %(default)s")
-    arguments = parse_arguments(parser, ["tuned-peer", "twinkle-mcore", "matmul-limit"], steps=4)
+    arguments = parse_arguments(parser, contenders, steps)
     try:
         folder = resolve_model(arguments.model)
         found = groups(arguments.data, folder, (WARM_UP_STEPS + arguments.steps) * PROMPTS_PER_STEP)
     except (ValueError, OSError) as error:
         parser.error(str(error))
+    return arguments, folder, found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.group", description=__doc__)
+    arguments, folder, found = read_groups(parser, ["tuned-peer", "twinkle-mcore", "matmul-limit"], steps=4)
     steps = [[sample for group in own for sample in group] for own in batched(found, PROMPTS_PER_STEP)]
     sys.exit(0 if compare(Workload("group", str(folder), steps), arguments.only, arguments.json) else 1)
 

@@ -33,6 +33,8 @@ class Workload:
     """Samples in a micro-batch of the tuned, compiled and Liger peers."""
     peer_experts: str | None = None
     """transformers' `experts_implementation`, for a model with experts."""
+    dpo_beta: float | None = None
+    """If set, the loss is DPO, and the samples alternate chosen and rejected."""
 
     @property
     def timed_samples(self) -> list[Sample]:
