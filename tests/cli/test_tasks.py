@@ -14,6 +14,7 @@ from tests.cli.helpers import refusal, rows_of, run
 from tests.support.commands import ROOT, SAMPLE, logged, start, succeed, train_flags
 from tests.support.models import chat_model_folder
 from twinkle_mcore.template import Template
+from twinkle_mcore.trainer import loop
 from twinkle_mcore.trainer.rewards import load_rewards
 from twinkle_mcore.verify import oracle
 
@@ -136,10 +137,11 @@ def test_grpo_raises_the_reward(flags, tmp_path):
 
 
 @pytest.mark.parametrize(("task", "more"), [("dpo", ["--full"]), ("gkd", []), ("grpo", ["--lora-dropout", 0.1])])
-def test_a_resumed_run_repeats_the_whole_one(flags, tmp_path, task, more):
+def test_a_resumed_run_repeats_the_whole_one(flags, tmp_path, monkeypatch, task, more):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     more = [*more, "--steps", 3, "--batch-size", 2, "--lr", 1e-3, "--hold-out", 1, "--save-every", 1, "--keep", 3]
     run(*flags(task, whole, *more))
+    monkeypatch.setattr(loop, "_TRIED_FIRST", ("cpu",))  # the memory trial of a GPU must change nothing either
     run(*flags(task, parts, *more, "--max-time", 0))
     assert logged(parts, "step") == [1]
     run("train", "--config", parts / "train_config.yaml", "--resume", "--max-time", "1h")

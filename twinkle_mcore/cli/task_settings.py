@@ -64,7 +64,7 @@ class TaskSettings:
     loss_type: str | None = None
     """For dpo: sigmoid (the default), hinge, ipo, kto_pair, simpo, cpo or orpo. For grpo: grpo, bnpo or dr_grpo."""
     beta: float | None = None
-    """For dpo, its scale (default 0.1). For grpo, the KL penalty (0). For gkd, from forward KL at 0 to reverse (0.5)."""
+    """For dpo, its scale (default 0.1). For grpo, the KL penalty (0). For gkd, 0 is forward KL, 1 reverse (0.5)."""
     num_generations: int | None = None
     """For grpo: completions of each prompt. Default: 8."""
     max_completion_length: int | None = None

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from twinkle_mcore.data_format import PAIR_SIDES
 from twinkle_mcore.dataloader import DataLoader
@@ -15,7 +15,7 @@ _WITHOUT_REFERENCE: dict[str, Callable[[float], Loss]] = {"simpo": SimPOLoss, "c
 
 
 class Preference(Task):
-    logged = {
+    logged: ClassVar = {
         "rewards/chosen": "chosen_reward",
         "rewards/rejected": "rejected_reward",
         "rewards/margins": "margin",

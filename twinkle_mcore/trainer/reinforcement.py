@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Reinforcement(Task):
-    logged = {"policy/ref_kl": "kl", "policy/logp": "logp", "sampler/logp_gap": "logp_gap"}
+    logged: ClassVar = {"policy/ref_kl": "kl", "policy/logp": "logp", "sampler/logp_gap": "logp_gap"}
     advice_if_all_skipped = "The completions of a prompt must earn different rewards: see reward_std in metrics.jsonl."
 
     def __init__(

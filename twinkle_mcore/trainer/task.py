@@ -1,8 +1,7 @@
 """What the loop asks of a way to learn."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from twinkle_mcore.dataloader import DataLoader
 
@@ -10,7 +9,7 @@ from twinkle_mcore.dataloader import DataLoader
 class Task(ABC):
     """Training and evaluating are collective, and return `loss` and what else is logged, the same on every rank."""
 
-    logged: Mapping[str, str] = {}
+    logged: ClassVar[dict[str, str]] = {}
     """The model's metrics that only this task has, and their names in metrics.jsonl."""
     advice_if_all_skipped = "Try another precision."
 
