@@ -84,7 +84,7 @@ class Reinforcement(Task):
         sampling = replace(self._sampling, num_samples=1)
         batches = (self._judge(self._sampler.sample(batch, sampling))[1] for batch in self._held_out or ())
         summary = self._summary([outcome for outcomes in batches for outcome in outcomes])
-        return {"loss": -summary["reward"], **summary}
+        return {"loss": 0.0 - summary["reward"], **summary}
 
     def _learn(self, sequences: Sequence[SampledSequence], advantages: list[float]) -> float:
         rows, temperature = [sequence.new_input_feature for sequence in sequences], self._sampling.temperature
