@@ -7,6 +7,7 @@
 #include "ops/gated_activation.h"
 #include "ops/linear_logprobs.h"
 #include "ops/lora_linear.h"
+#include "ops/one_token_attention.h"
 #include "ops/packed_attention.h"
 #include "ops/rms_norm.h"
 #include "ops/rope.h"

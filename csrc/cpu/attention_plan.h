@@ -28,6 +28,8 @@ class AttentionProblem {
   // Where a row's token is in its run's context.
   Index position(size_t run, Index row) const { return first_positions_[run] + row / group; }
 
+  bool is_one_token(size_t run) const { return std::get<1>(runs_[run]) == 1; }
+
   // The context positions that any of these rows sees.
   Span visible(size_t run, Span rows) const {
     return {std::max<Index>(0, position(run, rows.begin) + 1 - window), position(run, rows.end - 1) + 1};

@@ -88,7 +88,8 @@ struct Scratch : Matrix {
 
 enum class Result { overwrite, add };
 
-template <class T, Result Mode, int Vectors>
+// With `Streams`, the left operand is dense rows in main memory, and those after it are fetched during the arithmetic.
+template <class T, Result Mode, int Vectors, bool Streams>
 __attribute__((noinline)) void matmul_columns(Left left, Matrix right, Matrix result, Index rows, Index depth) {
   constexpr int kRows = std::min(kRowStep, kAccumulators / Vectors);
   for (Index first = 0; first < rows; first += kRows) {
@@ -96,7 +97,9 @@ __attribute__((noinline)) void matmul_columns(Left left, Matrix right, Matrix re
     const float* left_words = left.words + first * left.row_stride;
     const float* right_words = right.data;
     const float* const right_end = right.row(depth);
+    [[maybe_unused]] const float* ahead = left_words + rows * left.row_stride;
     do {
+      if constexpr (Streams) __builtin_prefetch(std::exchange(ahead, ahead + kRows), 0, 2);
 #pragma GCC unroll 8
       for (int row = 0; row < kRows; ++row) {
         const Vec word = splat(left_words[row * left.row_stride]);
@@ -121,15 +124,16 @@ __attribute__((noinline)) void matmul_columns(Left left, Matrix right, Matrix re
 }
 
 // result [rows][columns] = or += left @ right, summed over `depth` > 0 values of type T.
-template <class T, Result Mode, int Vectors = kAccumulators / 4>
+template <class T, Result Mode, int Vectors = kAccumulators / 4, bool Streams = false>
 inline void matmul(Left left, Matrix right, Matrix result, Index rows, Index columns, Index depth) {
   Index done = 0;
   for (; done + Vectors * kLanes <= columns; done += Vectors * kLanes) {
-    matmul_columns<T, Mode, Vectors>(left, right.from(0, done), result.from(0, done), rows,
-                                     ceil_div(depth, kPerWord<T>));
+    matmul_columns<T, Mode, Vectors, Streams>(left, right.from(0, done), result.from(0, done), rows,
+                                              ceil_div(depth, kPerWord<T>));
   }
   if constexpr (Vectors > 1) {
-    matmul<T, Mode, Vectors / 2>(left, right.from(0, done), result.from(0, done), rows, columns - done, depth);
+    matmul<T, Mode, Vectors / 2, Streams>(left, right.from(0, done), result.from(0, done), rows, columns - done,
+                                          depth);
   }
 }
 

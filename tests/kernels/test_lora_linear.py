@@ -53,6 +53,17 @@ def test_matches_plain_pytorch(dtype, threads, dropout, ranks):
         check(make_inputs(dtype, tokens), dropout, ranks)
 
 
+@pytest.mark.parametrize(("tokens", "width", "out"), [(2, 64, 800), (37, 45, 131), (50, 18, 5)])
+def test_a_few_tokens_in_inference_mode(dtype, threads, tokens, width, out):
+    x, weight, bias, _, _, residual = (own.detach() for own in make_inputs(dtype, tokens, width, out))
+    exact = residual.double() + F.linear(x.double(), weight.double(), bias.double())
+    plain_error = (residual + F.linear(x, weight, bias) - exact).abs().max()
+    for strides in STRIDES:
+        with torch.inference_mode():
+            ours = lora_linear(strides(x), strides(weight), bias, None, None, residual=residual)
+        assert (ours - exact).abs().max() <= 2 * plain_error + 1e-6
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize(("width", "out", "rank"), [(300, 577, 8), (64, 32, 1), (1, 1, 24), (33, 17, 70)])
 def test_widths_and_ranks(dtype, dropout, width, out, rank):

@@ -67,6 +67,13 @@ def test_head_shapes(dtype, shape):
     check(make_inputs(SHARED_PREFIX, dtype, *shape), SHARED_PREFIX, scale=0.2)
 
 
+@pytest.mark.parametrize(("shape", "window"), [((9, 3, 64, 64), None), ((8, 1, 7, 83), 19)])
+def test_single_tokens_after_scattered_keys(dtype, shape, window):
+    ranges = [((0, 1),), ((0, 30), (50, 2)), ((0, 30), (60, 17), (40, 3))]
+    layout = AttentionLayout(QueryRun(row, 1, own) for row, own in enumerate(ranges))
+    check(make_inputs(layout, dtype, *shape, std=4), layout, window=window)
+
+
 def test_one_long_run_with_peaked_scores(dtype, threads):
     layout = AttentionLayout.from_lengths([601])
     check(make_inputs(layout, dtype, 2, 1, std=8), layout)

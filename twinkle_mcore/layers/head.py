@@ -9,7 +9,7 @@ from megatron.core import tensor_parallel as tp
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from twinkle_kernels import linear_token_scores
+from twinkle_kernels import linear_token_scores, lora_linear
 from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.norm import FinalNorm
 from twinkle_mcore.runtime.seeds import seeded_generator
@@ -31,7 +31,9 @@ class Projection(NamedTuple):
 
     def logits(self, hidden: Tensor, low_rank: tuple[Tensor, Tensor] | None, group: Any) -> Tensor:
         """Whole rows in fp32, from weights that are cut over `group`."""
-        logits = tp.copy_to_tensor_model_parallel_region(hidden, group=group) @ self.weight.T
+        logits = lora_linear(
+            tp.copy_to_tensor_model_parallel_region(hidden, group=group), self.weight, None, None, None
+        )
         if low_rank is not None:
             logits = logits.addmm(tp.copy_to_tensor_model_parallel_region(low_rank[0], group=group), low_rank[1].T)
         logits = tp.gather_from_tensor_model_parallel_region(logits, group=group).float()[:, : self.vocab_size]

@@ -3,6 +3,9 @@
 
 constexpr Index kTokensPerOuterProduct = 32;
 
+// MAX_THIN_RANK in twinkle_kernels/backends/cpu/lora_linear.py.
+constexpr Index kMaxThinRank = 64;
+
 // The fp32 update of kRowStep rows by this many columns stays in the L1 cache.
 constexpr Index kColumnsPerUpdate = 256;
 
@@ -61,9 +64,48 @@ class RowReader {
   std::vector<T> dropped_;
 };
 
+// For a few tokens and a basis as tall as a layer's weight: the tokens are packed, and the basis is read where it lies.
+template <class T>
+void project_few_rows(int threads, In wide, In basis, float scale, Out low) {
+  constexpr Index kBand = 16;  // rows of the basis
+  const Index words = padded_words<T>(wide.width);
+  const Scratch tokens(words, wide.count);
+  pack_transposed(RowReader<T>(wide, tokens.stride).read(0, wide.count), tokens.stride, wide.width, tokens);
+  const bool is_words = sizeof(T) * kPerWord<T> == sizeof(float) && basis.inner_axes.empty() &&
+                        basis.width % kPerWord<T> == 0 && basis.outer_stride % kPerWord<T> == 0;
+  parallel_chunks(ceil_div(basis.count, kBand), kBand * wide.width, threads, [&](Index begin, Index end, Index) {
+    RowReader<T> reader(basis, kBand);
+    const Scratch packed(kBand, words), sums(kBand, wide.count);
+    for (Index first = begin * kBand; first < end * kBand; first += kBand) {
+      const Index count = std::min(kBand, basis.count - first);
+      Left band = packed.as_left();
+      if (is_words && count == kBand) {
+        band = {reinterpret_cast<const float*>(basis.row<T>(first)), basis.outer_stride / kPerWord<T>, 1};
+      } else {
+        pack_along(reader.read(first, basis.count), kBand, wide.width, packed);
+      }
+      matmul<T, Result::overwrite, 2, true>(band, tokens, sums, kBand, sums.stride, wide.width);
+      for_lanes(count, [&](Index row, int lanes) {
+        for (Index token = 0; token < wide.count; token += kLanes) {
+          Vec block[kLanes];
+#pragma GCC unroll 16
+          for (int lane = 0; lane < kLanes; ++lane) block[lane] = load(sums.row(row + lane) + token);
+          transpose(block);
+          for (Index lane = 0; lane < std::min<Index>(kLanes, wide.count - token); ++lane) {
+            store(low.row<T>(token + lane) + first + row, block[lane] * scale, lanes);
+          }
+        }
+      });
+    }
+  });
+}
+
 void lora_project(int threads, In wide, In basis, float scale, OptionalMask mask, Out low) {
   with_element_type(wide, [&](auto element) {
     using T = decltype(element);
+    if (!mask && basis.count > kMaxThinRank && wide.count > 0) {
+      return project_few_rows<T>(threads, wide, basis, scale, low);
+    }
     const Index rank = basis.count, words = padded_words<T>(wide.width);
     const Scratch packed_basis(words, rank);
     pack_transposed(RowReader<T>(basis, packed_basis.stride).read(0, rank), packed_basis.stride, wide.width,

@@ -368,7 +368,13 @@ void attention_forward(int threads, const AttentionProblem& problem, In q, In k,
     parallel_tasks(parts.size() * problem.kv_heads, threads, [&](Index task) {
       const AttentionPart& part = parts[task / problem.kv_heads];
       AttentionForward<decltype(element)> pass(problem.scale, max_padded_keys(problem, part), q, k, v, out, log2_mass);
-      for (const RunPiece& piece : part) pass.run(HeadPiece(problem, piece, task % problem.kv_heads));
+      for (const RunPiece& piece : part) {
+        if (problem.is_one_token(piece.run) && problem.group <= kMaxOneTokenRows) {
+          attend_one_token<decltype(element)>(problem, piece, task % problem.kv_heads, q, k, v, out, log2_mass);
+        } else {
+          pass.run(HeadPiece(problem, piece, task % problem.kv_heads));
+        }
+      }
     });
   });
 }

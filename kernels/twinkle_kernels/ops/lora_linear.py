@@ -40,7 +40,13 @@ def _join(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
-def _base_output(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+def _base_output(
+    backend: ModuleType, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    if torch.is_inference_mode_enabled() and 1 < x.shape[0] <= getattr(backend, "FEW_TOKENS", 0) and weight.numel():
+        out = backend.project(x, weight, 1.0, None)
+        out = out if bias is None else out.add_(bias)
+        return out if residual is None else out.add_(residual)
     if bias is not None and residual is not None:
         return torch.add(residual, bias, out=x.new_empty(residual.shape)).addmm_(x, weight.T)
     addend = bias if residual is None else residual
@@ -74,7 +80,7 @@ def _run_forward(
     *masking: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the output and the scaled low-rank activations."""
-    out = _base_output(x, weight, bias, residual)
+    out = _base_output(backend, x, weight, bias, residual)
     if a is None or b is None:
         return out, None
     low = _join([backend.project(x, rows, scale, mask) for rows, mask in _adapters(*masking).split(a, 0)], 1)

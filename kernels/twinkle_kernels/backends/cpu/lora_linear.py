@@ -6,12 +6,15 @@ from twinkle_kernels.backends.reference.lora_linear import Mask
 
 # Above this rank a product is bound by arithmetic, not memory, so torch runs it unless there is a mask to fuse.
 MAX_THIN_RANK = 64
+# Up to this many tokens, torch would spend much of its time on rearranging a tall basis.
+FEW_TOKENS = 128
 
 
 def project(wide: Tensor, basis: Tensor, scale: float, mask: Mask) -> Tensor:
-    if mask is None and len(basis) > MAX_THIN_RANK:
+    tokens, rank = wide.shape[0], basis.shape[0]
+    if mask is None and rank > MAX_THIN_RANK and tokens > FEW_TOKENS:
         return reference.project(wide, basis, scale, mask)
-    low = wide.new_empty(len(wide), len(basis))
+    low = wide.new_empty(tokens, rank)
     launch("lora_project", dense_rows(wide), dense_rows(basis), scale, mask, low)
     return low
 
