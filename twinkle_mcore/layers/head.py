@@ -37,7 +37,8 @@ class Projection(NamedTuple):
         if low_rank is not None:
             logits = logits.addmm(tp.copy_to_tensor_model_parallel_region(low_rank[0], group=group), low_rank[1].T)
         logits = tp.gather_from_tensor_model_parallel_region(logits, group=group).float()[:, : self.vocab_size]
-        return (torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits) / self.divisor
+        logits = torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+        return logits if self.divisor == 1 else logits / self.divisor
 
 
 class Teacher(NamedTuple):

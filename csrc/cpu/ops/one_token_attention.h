@@ -32,26 +32,48 @@ inline Vec score_keys(const float* query, const T* const* keys, Index width) {
   return sum_each(parts);
 }
 
-// Writes `factor` times the weighted sum of the values, for `Vectors` groups of `count` columns from `first` on.
-template <int Vectors, class T>
-inline void mix_values(const float* weights, const std::vector<const T*>& values, Index first, int count, float factor,
-                       T* out) {
-  Vec sums[Vectors] = {};
+// For `Heads` consecutive rows of `weights` and `out`, the weighted sum of `Vectors` x `count` columns of the values.
+template <int Heads, int Vectors, class T>
+inline void mix_values(Matrix weights, const std::vector<const T*>& values, Index first, int count, Matrix out) {
+  Vec sums[Heads][Vectors] = {};
   for (size_t key = 0; key < values.size(); ++key) {
 #pragma GCC unroll 4
-    for (int i = 0; i < Vectors; ++i) sums[i] += load(values[key] + first + i * kLanes, count) * weights[key];
+    for (int i = 0; i < Vectors; ++i) {
+      const Vec value = load(values[key] + first + i * kLanes, count);
+#pragma GCC unroll 4
+      for (int head = 0; head < Heads; ++head) sums[head][i] += value * weights.row(head)[key];
+    }
   }
-  for (int i = 0; i < Vectors; ++i) store(out + first + i * kLanes, sums[i] * factor, count);
+#pragma GCC unroll 16
+  for (int i = 0; i < Heads * Vectors; ++i) {
+    store(out.row(i / Vectors) + first + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+  }
+}
+
+// As many heads at once as have room in the registers, so that they share the loads.
+template <class T, int Heads = kAccumulators / 4>
+void mix_heads(Matrix weights, const std::vector<const T*>& values, Index heads, Index width, Matrix out) {
+  for (; heads >= Heads; heads -= Heads, weights = weights.from(Heads), out = out.from(Heads)) {
+    Index column = 0;
+    for (; column + 4 * kLanes <= width; column += 4 * kLanes) {
+      mix_values<Heads, 4>(weights, values, column, kLanes, out);
+    }
+    for (; column < width; column += kLanes) {
+      mix_values<Heads, 1>(weights, values, column, std::min<Index>(kLanes, width - column), out);
+    }
+  }
+  if constexpr (Heads > 1) mix_heads<T, Heads - 1>(weights, values, heads, width, out);
 }
 
 template <class T>
 std::vector<const T*> fetch_rows(In tensor, const std::vector<Index>& tokens, Index kv_heads, Index kv_head) {
   constexpr Index kPerCacheLine = 64 / sizeof(T);
-  std::vector<const T*> rows;
-  rows.reserve(round_up(tokens.size(), kLanes));
-  for (const Index token : tokens) {
-    rows.push_back(tensor.row<T>(token * kv_heads + kv_head));
-    for (Index i = 0; i < tensor.width; i += kPerCacheLine) __builtin_prefetch(rows.back() + i, 0, 2);
+  const T* const first = tensor.row<T>(kv_head);
+  const Index width = tensor.width, stride = tensor.count > kv_heads ? tensor.row<T>(kv_heads + kv_head) - first : 0;
+  std::vector<const T*> rows(tokens.size());
+  for (size_t key = 0; key < tokens.size(); ++key) {
+    const T* const row = rows[key] = first + tokens[key] * stride;
+    for (Index i = 0; i < width; i += kPerCacheLine) __builtin_prefetch(row + i, 0, 2);
   }
   return rows;
 }
@@ -64,32 +86,32 @@ void attend_one_token(const AttentionProblem& problem, const RunPiece& piece, In
   std::vector<const T*> keys = fetch_rows<T>(k, tokens, problem.kv_heads, kv_head);
   const std::vector<const T*> values = fetch_rows<T>(v, tokens, problem.kv_heads, kv_head);
   keys.resize(round_up(count, kLanes), keys.back());
-  const Scratch query(1, padded_words<T>(q.width)), scores(1, count);
-  for (Index row = piece.rows.begin; row < piece.rows.end; ++row) {
-    const Index index = problem.query_index(piece.run, row, kv_head);
-    const T* own = q.row<T>(index);
+  const Index heads = piece.rows.size();
+  const Scratch query(1, padded_words<T>(q.width)), weights(heads, count), sums(heads, v.width);
+  const auto index_of = [&](Index head) { return problem.query_index(piece.run, piece.rows.begin + head, kv_head); };
+  float masses[kMaxOneTokenRows];
+  for (Index head = 0; head < heads; ++head) {
+    const T* own = q.row<T>(index_of(head));
+    float* const scores = weights.row(head);
     pack_along(&own, 1, q.width, query);
-    Vec peaks = splat(std::numeric_limits<float>::lowest()), masses{};
+    Vec peaks = splat(std::numeric_limits<float>::lowest()), total{};
     for (Index key = 0; key < count; key += kLanes) {
       const Vec all = score_keys(query.data, &keys[key], q.width) * (problem.scale * kLog2E);
       const Vec score = keep_first(all, std::min<Index>(kLanes, count - key), -kInfinity);
-      store(scores.data + key, score);
+      store(scores + key, score);
       peaks = max(score, peaks);
     }
     const float peak = max_lanes(peaks);
     for (Index key = 0; key < count; key += kLanes) {
-      const Vec weights = exp2(load(scores.data + key) - peak);
-      store(scores.data + key, weights);
-      masses += weights;
+      const Vec weight = exp2(load(scores + key) - peak);
+      store(scores + key, weight);
+      total += weight;
     }
-    const float mass = sum_lanes(masses);
-    Index column = 0;
-    for (; column + 4 * kLanes <= v.width; column += 4 * kLanes) {
-      mix_values<4>(scores.data, values, column, kLanes, 1 / mass, out.row<T>(index));
-    }
-    for (; column < v.width; column += kLanes) {
-      mix_values<1>(scores.data, values, column, std::min<Index>(kLanes, v.width - column), 1 / mass, out.row<T>(index));
-    }
-    log2_mass.at<float>(index) = peak + std::log2(mass);
+    masses[head] = sum_lanes(total);
+    log2_mass.at<float>(index_of(head)) = peak + std::log2(masses[head]);
+  }
+  mix_heads(weights, values, heads, v.width, sums);
+  for (Index head = 0; head < heads; ++head) {
+    store_scaled(out.row<T>(index_of(head)), sums.row(head), v.width, 1 / masses[head]);
   }
 }
