@@ -12,6 +12,7 @@ from twinkle_mcore.bridge.shards import Piece
 from twinkle_mcore.bridge.sources import fill_pieces
 from twinkle_mcore.checkpoint.weights import held_tiles, open_adapter_weights, saved_lora_config, verify_checkpoint
 from twinkle_mcore.layers.adapter import AdapterWeights, LoraFactors, LoraSite, Replacement
+from twinkle_mcore.layers.experts import StackedLinear
 from twinkle_mcore.model.policy import Policy
 from twinkle_mcore.model.slot import Slot
 from twinkle_mcore.runtime import launcher
@@ -114,12 +115,14 @@ def _load_adapter(backbone: Backbone, saved: SavedAdapter) -> AdapterWeights:
 def _frozen(weights: AdapterWeights) -> AdapterWeights:
     """A copy that later steps leave alone, with each site's pairs stacked once and not for every token."""
 
-    def stacked(site: LoraSite) -> LoraSite:
+    def stacked(module: torch.nn.Module, site: LoraSite) -> LoraSite:
         a, b, scale = site.stacked()
-        return LoraSite((LoraFactors(a.clone(), b.clone(), scale),), None, site.out_features, 0.0)
+        # A linear layer reads B by columns, and would otherwise transpose it in every call.
+        b = b.clone() if isinstance(module, StackedLinear) else b.T.clone(memory_format=torch.contiguous_format).T
+        return LoraSite((LoraFactors(a.clone(), b, scale),), None, site.out_features, 0.0)
 
     return AdapterWeights(
-        {module: stacked(site) for module, site in weights.lora.items()},
+        {module: stacked(module, site) for module, site in weights.lora.items()},
         {
             key: [Replacement(own.values.clone(), own.rows) for own in some]
             for key, some in weights.replacements.items()
