@@ -1,11 +1,13 @@
 """Each family against Hugging Face + PEFT, and its files as they are published."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 import twinkle_mcore
@@ -24,6 +26,8 @@ from tests.support.models import (
     model_folder,
 )
 from twinkle_mcore.bridge import families
+from twinkle_mcore.runtime.hub import resolve_model
+from twinkle_mcore.template import Template
 from twinkle_mcore.verify import checks, compare, fixtures
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -175,18 +179,29 @@ def test_a_family_from_outside(monkeypatch):
         twinkle_mcore.register_family(family)
 
 
-@pytest.mark.parametrize("model_id", ["EleutherAI/pythia-160m", "ibm-granite/granite-3.1-1b-a400m-instruct"])
-def test_real_checkpoints_match_and_train(model_id, tmp_path):
-    from peft import LoraConfig
+def first_layers(source, count, folder):
+    """The whole Granite needs 20 GB in the oracle; TWINKLE_WHOLE_MODELS=1 runs it."""
+    if os.environ.get("TWINKLE_WHOLE_MODELS"):
+        return source
+    folder.mkdir()
+    config = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": count}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: values for path in source.glob("*.safetensors") for name, values in load_file(path).items()}
+    kept = [name for name in tensors if ".layers." not in name or int(name.split(".")[2]) < count]
+    save_file({name: tensors[name] for name in kept}, folder / "model.safetensors")
+    return folder
 
-    from twinkle_mcore.runtime.hub import resolve_model
-    from twinkle_mcore.template import Template
 
-    base = resolve_model(model_id)
+@pytest.mark.parametrize(
+    ("model_id", "layers"), [("EleutherAI/pythia-160m", None), ("ibm-granite/granite-3.1-1b-a400m-instruct", 3)]
+)
+def test_real_checkpoints_match_and_train(model_id, layers, tmp_path):
+    source = resolve_model(model_id)
+    base = first_layers(source, layers, tmp_path / "cut") if layers else source
     settings = LoraConfig(r=2, target_modules="all-linear", **everywhere(base))
     adapter = fixtures.write_random_adapter(base, settings, tmp_path, gain=0.02)
     texts = ["Rivers run to the sea, and the sea is never full.", "Seven times eight is 56."]
-    rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in Template(base).tokenizer(texts)["input_ids"]]
+    rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in Template(source).tokenizer(texts)["input_ids"]]
     exact, model = expected(base, adapter, rows), build(base, adapter)
     assert_within(compare.outcome_errors(compare.model_outcome(model, [rows]), exact))
     model.set_optimizer("AdamW", lr=1e-4)

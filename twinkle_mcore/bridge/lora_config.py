@@ -73,7 +73,7 @@ class LoraPlan:
             raise TypeError(f"An adapter is a peft.LoraConfig, a dict or a saved folder, not {type(config).__name__}.")
         _refuse_unimplemented(config)
         self._modules = architecture.modules()
-        self.config = copy.deepcopy(config)
+        self.asked, self.config = copy.deepcopy(config), copy.deepcopy(config)
         self.config.exclude_modules = _excluding(config.exclude_modules, architecture.family.other_modules)
         try:
             self.saved_whole = self._modules_to_save()

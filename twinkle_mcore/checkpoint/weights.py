@@ -50,7 +50,8 @@ def held_tiles(backbone: Backbone, name: str) -> Iterator[Tile]:
 def open_adapter_weights(
     folder: Path, adapter: LoraAdapter, architecture: Architecture, base_tiles: Callable[[str], Iterable[Tile]]
 ) -> TensorFiles:
-    saved = LoraPlan(saved_lora_config(folder), architecture)
+    config = saved_lora_config(folder)
+    saved = adapter.plan if config == adapter.plan.asked else LoraPlan(config, architecture)
     files = TensorFiles([folder / ADAPTER_WEIGHTS])
     # PEFT stores the base embedding or head beside its LoRA factors, in case the vocabulary was resized.
     copies = {f"{PEFT_PREFIX}{name.removesuffix('.weight')}.base_layer.weight": name for name in adapter.plan.targets}

@@ -59,9 +59,13 @@ def _auto_class(config: PreTrainedConfig) -> Any:
 
 
 def load_model(model: Path | str, dtype: torch.dtype) -> Any:
-    """With transformers' plainest experts, which take any width."""
-    auto_class = _auto_class(AutoConfig.from_pretrained(model))
-    return auto_class.from_pretrained(model, dtype=dtype, experts_implementation="eager")
+    """With transformers' plainest experts, which take any width. At real sizes their backward pass takes minutes."""
+    config = AutoConfig.from_pretrained(model)
+    text = config.get_text_config()
+    is_large = text.hidden_size >= 1024 and FAMILIES[config.model_type].layer_options(text).experts is not None
+    return _auto_class(config).from_pretrained(
+        model, dtype=dtype, experts_implementation="grouped_mm" if is_large else "eager"
+    )
 
 
 def write_random_model(config: PreTrainedConfig, folder: Path, seed: int = 0, **save_options: Any) -> Path:
