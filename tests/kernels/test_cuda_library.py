@@ -82,7 +82,8 @@ def build(folder, **variables):
     """Runs setup.py's build of the CUDA library alone. Returns the libraries made, and the log."""
     script = (
         "import runpy, setuptools; setup = setuptools.setup\n"
-        "setuptools.setup = lambda ext_modules, **rest: setup(ext_modules=ext_modules[2:], **rest)\n"
+        "only_cuda = lambda modules: [module for module in modules if module.name.endswith('_cuda')]\n"
+        "setuptools.setup = lambda ext_modules, **rest: setup(ext_modules=only_cuda(ext_modules), **rest)\n"
         "runpy.run_path('setup.py')"
     )
     inherited = {key: value for key, value in os.environ.items() if not re.search("SKIP_CUDA|ARCH_LIST|CUDA_HOME", key)}
