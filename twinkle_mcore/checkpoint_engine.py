@@ -1,7 +1,10 @@
 """Pair a model with the sampler that follows its weights."""
 
+from typing import Any
+
 from twinkle_mcore.model import TwinkleModel
 from twinkle_mcore.model.policy import POLICIES
+from twinkle_mcore.runtime import session
 from twinkle_mcore.sampler import Sampler
 
 
@@ -13,9 +16,11 @@ class CheckpointEngineManager:
             kinds = f"{type(model).__name__} and {type(sampler).__name__}"
             raise TypeError(f"CheckpointEngineManager takes a model and a sampler, not {kinds}.")
         self.model, self.sampler = model, sampler
-        sampler.follow(POLICIES[model], merge=False)
+        # On a Ray driver both are handles, and the sampler's follows the model's.
+        self._followed: Any = model if session.ray_driver() else POLICIES[model]
+        sampler.follow(self._followed, merge=False)
 
     def sync_weights(self, merge_and_sync: bool = True) -> None:
         """Send what has changed now: merged weights, or with False the base once and after that only the adapter."""
-        self.sampler.follow(POLICIES[self.model], merge=bool(merge_and_sync))
+        self.sampler.follow(self._followed, merge=bool(merge_and_sync))
         self.sampler.wake_up()

@@ -60,8 +60,8 @@ def test_rank_order_and_slices(monkeypatch):
 def test_initialize_refuses_what_it_cannot_do():
     with pytest.raises(ValueError, match="NPU"):
         initialize(groups=[DeviceGroup("default", 8, "npu")])
-    with pytest.raises(ValueError, match="mode='ray'"):
-        initialize(mode="ray")
+    with pytest.raises(ValueError, match="mode='slurm'"):
+        initialize(mode="slurm")
     with pytest.raises(ValueError, match="torchrun --nproc_per_node=2"):
         initialize(global_device_mesh=mesh_of("dp2"))
     assert "ranks [0]" in get_device_placement()

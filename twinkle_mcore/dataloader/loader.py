@@ -12,7 +12,7 @@ from twinkle_mcore.dataloader.streaming import read_ahead, shuffled
 from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.runtime.mesh import DeviceMesh
-from twinkle_mcore.runtime.session import default_mesh, default_seed
+from twinkle_mcore.runtime.session import default_mesh, default_seed, ray_driver
 
 # Each of these would decide the order, which has to follow from the seed and the epoch alone.
 _ORDER_OPTIONS = ("sampler", "batch_sampler", "generator", "in_order")
@@ -49,8 +49,8 @@ class DataLoader:
         for option in _ORDER_OPTIONS:
             if option in torch_loader_kwargs:
                 raise TypeError(f"DataLoader does not take {option}: the order comes from shuffle and seed.")
-        self._mesh = default_mesh() if device_mesh is None else device_mesh
-        ranks = self._mesh.data_world_size
+        mesh = default_mesh() if device_mesh is None else device_mesh
+        self._mesh, ranks = DeviceMesh() if ray_driver() else mesh, mesh.data_world_size  # a driver gets whole batches
         self.batch_size = positive_int("batch_size", batch_size)
         if batch_size % ranks:
             raise ValueError(f"batch_size={batch_size} is global, so it must be a multiple of the {ranks} data ranks.")

@@ -44,13 +44,14 @@ from twinkle_mcore.runtime.groups import MeshGroups
 from twinkle_mcore.runtime.hub import resolve_model
 from twinkle_mcore.runtime.mesh import DeviceMesh
 from twinkle_mcore.runtime.messages import together, value_from
+from twinkle_mcore.runtime.placement import Placeable
 from twinkle_mcore.runtime.watchdog import watched
 from twinkle_mcore.template import TEMPLATES, Template
 
 type Location = str | os.PathLike[str]
 
 
-class TwinkleModel:
+class TwinkleModel(Placeable):
     """A Hugging Face checkpoint as a Megatron-core model. docs/api.md describes every method.
 
     On a mesh, every rank makes the same calls in the same order.
@@ -80,7 +81,7 @@ class TwinkleModel:
         router_aux_loss_coef: float | None = None,
     ) -> None:
         if remote_group is not None:
-            raise ValueError("remote_group has no meaning in local mode; leave it out.")
+            raise ValueError("remote_group has no meaning in local mode; leave it out, or initialize mode='ray'.")
         options.check_recompute(recompute_granularity, recompute_method, recompute_num_layers, recompute_modules)
         budget = None if token_budget is None else positive_int("token_budget", token_budget)
         ddp_config = options.ddp_config_from(ddp_config, use_distributed_optimizer)

@@ -35,3 +35,10 @@ def trained_policies(model_id: str, folder: Path) -> list[Policy]:
     if len(matching()) > 1:
         gc.collect()  # A model that was dropped may linger in a reference cycle.
     return matching()
+
+
+def several_trainers(count: int, model_id: str) -> RuntimeError:
+    return RuntimeError(
+        f"{count} trainable models have the id {model_id}. Say which one to sample from with "
+        "CheckpointEngineManager(model, sampler), or make the others with requires_grad=False."
+    )

@@ -1,7 +1,7 @@
 """A model's slots by adapter name."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ class Slots:
         self._backbone, self._options, self._seed = backbone, options, seed
         self.base = Slot("", None, backbone, options)
         self._adapters: dict[str, Slot] = {}
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter((self.base, *self._adapters.values()))
 
     def get(self, name: str | None) -> Slot:
         """By default the adapter added last, or the base model if there is none."""

@@ -1,9 +1,12 @@
 """The job-wide defaults that `initialize` sets."""
 
+import importlib
+import importlib.util
 import os
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from twinkle_mcore.runtime import launcher
 from twinkle_mcore.runtime.checks import one_of, positive_int
@@ -24,6 +27,10 @@ class DeviceGroup:
         self.device_type = checked_device_type(self.device_type)
         self.ranks = list(range(positive_int("ranks", self.ranks)) if isinstance(self.ranks, int) else self.ranks)
 
+    @property
+    def size(self) -> int:
+        return self.ranks if isinstance(self.ranks, int) else len(self.ranks)
+
 
 @dataclass
 class _Defaults:
@@ -31,6 +38,7 @@ class _Defaults:
     group: DeviceGroup | None = None
     seed: int = 42
     timeout: float = 1800.0
+    driver: Any = None
 
 
 _defaults = _Defaults()
@@ -50,27 +58,42 @@ def initialize(
     *,
     timeout: float = 1800.0,
 ) -> None:
-    """Set the default mesh, device type and seed. Optional on one device.
+    """Set the default mesh, device type and seed. Optional on one device. `mode='ray'` starts the workers.
 
     `timeout` is how many seconds ranks wait for one that makes no progress.
     """
-    from twinkle_mcore.runtime.device import select_device
-
-    one_of("mode", mode, ("local",))
-    if notifier is not None or name is not None or not lazy_collect:
-        raise ValueError("`name`, `notifier` and `lazy_collect` have no meaning in local mode; leave them out.")
+    one_of("mode", mode, ("local", "ray"))
+    if notifier is not None or name is not None:
+        raise ValueError("`name` and `notifier` have no meaning here; leave them out.")
+    if mode == "local" and not lazy_collect:
+        raise ValueError("`lazy_collect` has no meaning in local mode; leave it out.")
     positive_int("nproc_per_node", nproc_per_node)
     positive_int("ncpu_proc_per_node", ncpu_proc_per_node)
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    group = _only_group(groups) if groups else None
-    select_device(group.device_type if group else global_device_mesh.device_type if global_device_mesh else None)
-    if global_device_mesh is not None:
-        global_device_mesh.check_process_count()
-    if group is not None and group.ranks != list(range(launcher.world_size())):
-        raise ValueError(f"Group {group.name!r} has ranks {group.ranks}, but the job has {launcher.world_size()}.")
+    if any(group.gpus_per_worker != 1 or group.visible_devices is not None for group in groups or ()):
+        raise ValueError("Each rank has one device, so leave out `gpus_per_worker` and `visible_devices`.")
+    if mode == "ray":
+        group = None
+        _check_ray_job(groups or (), global_device_mesh)
+    else:
+        group = _local_group(groups or (), global_device_mesh)
+    earlier, _defaults.driver = _defaults.driver, None
+    if earlier is not None:
+        earlier.close()
+    if mode == "ray":
+        per_node = {"cpu": ncpu_proc_per_node, "cuda": nproc_per_node, "npu": nproc_per_node}
+        settings = {"seed": seed, "full_determinism": full_determinism, "timeout": timeout}
+        # By name: that package is built on the model and the sampler, which are built on this one.
+        driver = importlib.import_module("twinkle_mcore.ray_mode.driver")
+        _defaults.driver = driver.Driver(groups or (), global_device_mesh, per_node, settings)
     _defaults.mesh, _defaults.group, _defaults.seed, _defaults.timeout = global_device_mesh, group, seed, timeout
     _seed_everything(seed, full_determinism)
+
+
+def ray_driver() -> Any:
+    """The `ray_mode.driver.Driver`, or None in local mode and on a worker."""
+    return _defaults.driver
 
 
 def default_mesh() -> DeviceMesh:
@@ -95,18 +118,36 @@ def get_device_placement(device_group: DeviceGroup | Sequence[DeviceGroup] | Non
     from twinkle_mcore.runtime.device import best_device_type
 
     whole_job = DeviceGroup("default", launcher.world_size(), default_device_type() or best_device_type())
-    chosen = device_group or _defaults.group or whole_job
+    chosen = device_group or (_defaults.driver and _defaults.driver.groups) or _defaults.group or whole_job
     groups = [chosen] if isinstance(chosen, DeviceGroup) else chosen
     lines = [f"{group.name}: {group.device_type} ranks {group.ranks}" for group in groups]
     return "\n".join([*lines, f"mesh: {default_mesh()}"])
 
 
-def _only_group(groups: Sequence[DeviceGroup]) -> DeviceGroup:
+def _local_group(groups: Sequence[DeviceGroup], mesh: DeviceMesh | None) -> DeviceGroup | None:
+    from twinkle_mcore.runtime.device import select_device
+
     if len(groups) > 1:
         raise ValueError("In local mode every rank runs the same script, so `groups` takes one DeviceGroup.")
-    if groups[0].gpus_per_worker != 1 or groups[0].visible_devices is not None:
-        raise ValueError("`gpus_per_worker` and `visible_devices` have no meaning in local mode; leave them out.")
-    return groups[0]
+    group = groups[0] if groups else None
+    select_device(group.device_type if group else mesh.device_type if mesh else None)
+    if mesh is not None:
+        mesh.check_process_count()
+    if group is not None and group.ranks != list(range(launcher.world_size())):
+        raise ValueError(f"Group {group.name!r} has ranks {group.ranks}, but the job has {launcher.world_size()}.")
+    return group
+
+
+def _check_ray_job(groups: Sequence[DeviceGroup], mesh: DeviceMesh | None) -> None:
+    if launcher.world_size() > 1:
+        raise ValueError("With mode='ray' one driver starts the ranks: run the script with python, not a launcher.")
+    sizes = {group.name: group.size for group in groups}
+    if len(sizes) < len(groups) or 0 in sizes.values():
+        raise ValueError("Each DeviceGroup needs a name of its own and at least one rank.")
+    if groups and mesh and mesh.world_size not in sizes.values():
+        raise ValueError(f"The global mesh ({mesh}) has {mesh.world_size} ranks, and fits none of the groups {sizes}.")
+    if importlib.util.find_spec("ray") is None:
+        raise ImportError("mode='ray' needs Ray: pip install 'twinkle-mcore[ray]'.")
 
 
 def _seed_everything(seed: int, full_determinism: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from twinkle_mcore.bridge.architecture import read_config
 from twinkle_mcore.data_format import SampleResponse, SamplingParams, StopReason
-from twinkle_mcore.model.policy import Policy, trained_policies
+from twinkle_mcore.model.policy import Policy, several_trainers, trained_policies
 from twinkle_mcore.runtime import launcher, session
 from twinkle_mcore.runtime.components import build_component, find_class
 from twinkle_mcore.runtime.device import select_device
@@ -17,6 +17,7 @@ from twinkle_mcore.runtime.hub import resolve_model
 from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.runtime.mesh import DeviceMesh
 from twinkle_mcore.runtime.messages import exchange_values, together, together_sharing
+from twinkle_mcore.runtime.placement import Placeable
 from twinkle_mcore.runtime.seeds import derive_seed
 from twinkle_mcore.runtime.watchdog import note_progress, watched
 from twinkle_mcore.sampler.backend import Adapter, Backend, SavedAdapter, Setup
@@ -28,12 +29,12 @@ type Location = str | os.PathLike[str]
 type Params = SamplingParams | dict[str, Any] | None
 
 
-class Sampler:
+class Sampler(Placeable):
     """docs/sampling.md describes every method. On a mesh, every rank makes the same calls in the same order."""
 
     def __init__(self, model_id: Location, device_mesh: DeviceMesh | None, remote_group: str | None) -> None:
         if remote_group is not None:
-            raise ValueError("remote_group has no meaning in local mode; leave it out.")
+            raise ValueError("remote_group has no meaning in local mode; leave it out, or initialize mode='ray'.")
         if device_mesh is not None:
             device_mesh.check_process_count()
         self.model_id, self.device_mesh = os.fspath(model_id), device_mesh
@@ -189,16 +190,16 @@ class Sampler:
             self._running[1].close()
         self._running = None
 
-    def _mesh(self) -> DeviceMesh:
+    def input_mesh(self) -> DeviceMesh:
         """The one by which the inputs were shared out."""
         return self._policy.backbone.mesh if self._policy else self.device_mesh or session.default_mesh()
 
     def _peers(self) -> list[int]:
-        mesh = self._mesh()
+        mesh = self.input_mesh()
         return [rank for rank in range(mesh.world_size) if mesh.data_rank_of(rank) == mesh.data_rank]
 
     def _setup(self) -> Setup:
-        most, size = self._mesh().tp_world_size, (self.device_mesh or self._mesh()).tp_world_size
+        most, size = self.input_mesh().tp_world_size, (self.device_mesh or self.input_mesh()).tp_world_size
         if most % size:
             raise ValueError(f"The sampler's tp_size={size} must divide its trainer's, {most}.")
         return Setup(self.model_id, self._policy, self._policy.backbone.device if self._policy else self.device, size)
@@ -217,10 +218,7 @@ class Sampler:
         if not self._is_paired:
             found = trained_policies(self.model_id, self._folder)
             if len(found) > 1:
-                raise RuntimeError(
-                    f"{len(found)} trainable models have the id {self.model_id}. Say which one to sample from with "
-                    "CheckpointEngineManager(model, sampler), or make the others with requires_grad=False."
-                )
+                raise several_trainers(len(found), self.model_id)
             self._policy = found[0] if found else self._policy
         return self._policy
 
@@ -263,7 +261,7 @@ class Sampler:
 
         action = f"sampling from {'the base model' if use_base_model else f'adapter {str(path or name)!r}'}"
         found, digests = together_sharing(action, host_world(), read, digest)
-        (adapter, prompts), mesh = found, self._mesh()
+        (adapter, prompts), mesh = found, self.input_mesh()
         if len({(mesh.data_rank_of(rank), own) for rank, own in enumerate(digests)}) > mesh.data_world_size:
             raise ValueError(f"On {mesh}, the ranks of one data rank must pass the same inputs and sampling_params.")
         backend = self._backend()
