@@ -49,6 +49,8 @@ def hf_sft(
     report_to: str | Sequence[str] | None = None,
 ) -> str:
     """Train on the text after `response_template`, and return the folder of the result. See docs/hf-sft.md."""
+    if session.ray_driver():
+        raise RuntimeError("hf_sft runs in local mode only; leave out initialize(mode='ray').")
     keys = [keys] if isinstance(keys, str) else keys
     text_format = TextFormat(template or _only_column(keys), response_template, keys)
     source = _source(from_hf, dataset_name, data)
