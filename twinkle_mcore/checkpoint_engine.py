@@ -1,9 +1,9 @@
 """Pair a model with the sampler that follows its weights."""
 
-from typing import Any
+from typing import cast
 
 from twinkle_mcore.model import TwinkleModel
-from twinkle_mcore.model.policy import POLICIES
+from twinkle_mcore.model.policy import POLICIES, Policy
 from twinkle_mcore.runtime import session
 from twinkle_mcore.sampler import Sampler
 
@@ -17,7 +17,7 @@ class CheckpointEngineManager:
             raise TypeError(f"CheckpointEngineManager takes a model and a sampler, not {kinds}.")
         self.model, self.sampler = model, sampler
         # On a Ray driver both are handles, and the sampler's follows the model's.
-        self._followed: Any = model if session.ray_driver() else POLICIES[model]
+        self._followed = cast(Policy, model) if session.ray_driver() else POLICIES[model]
         sampler.follow(self._followed, merge=False)
 
     def sync_weights(self, merge_and_sync: bool = True) -> None:

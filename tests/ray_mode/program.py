@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 from peft import LoraConfig
@@ -79,10 +80,9 @@ def the_grpo_program():
 
 
 def the_cluster_is_private():
-    import psutil  # Ray brings it
-
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     processes = [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
+    Path("pids").write_text(" ".join(str(process.pid) for process in processes))
     assert not [process for process in processes if "dashboard/dashboard.py" in " ".join(process.cmdline()[:3])]
     listening = [(own.laddr.ip, p.name()) for p in processes for own in p.net_connections() if own.status == "LISTEN"]
     assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip, _ in listening), (
@@ -208,8 +208,10 @@ def errors_and_deaths_reach_the_driver():
         model.forward_backward(inputs=ROWS)
     with pytest.raises(RuntimeError, match="'model' has stopped: its rank 1 died"):
         model.get_train_configs()
+    saved = build(BASE, ADAPTER, remote_group="sampler").save("last", background=True)
     with pytest.raises(ValueError, match="need 999 NPUs"):
         twinkle_mcore.initialize("ray", groups=[DeviceGroup("model", 999, "npu")])
+    assert Path(saved, "adapter_model.safetensors").is_file()
 
 
 def the_megatron_program():
@@ -217,13 +219,26 @@ def the_megatron_program():
     if program is None:
         twinkle_mcore.initialize("ray", global_device_mesh=DeviceMesh.from_sizes(tp_size=2, device_type="cpu"))
     else:
-        names = {"twinkle_mcore": twinkle_mcore, "dataloader": [ROWS[:4]]}
-        exec(program, names := names | {"lora_config": LoraConfig(target_modules="all-linear")})
+        lora_config = LoraConfig(target_modules="all-linear")
+        names = {"twinkle_mcore": twinkle_mcore, "dataloader": [ROWS[:4]], "lora_config": lora_config}
+        exec(program, names)
         assert all(tensor.any() for tensor in names["model"].get_state_dict().values())
     model = build(BASE, ADAPTER)
     assert model.device_mesh.tp_world_size == 2
     assert_cross_entropy(model)
-    model.save("at-exit", background=True)
+
+
+def a_rank_that_leaves_a_collective_stops_its_group():
+    def patch(chunk):
+        if not twinkle_mcore.is_master():
+            raise MemoryError("no room")
+        torch.distributed.barrier()
+
+    model = build(BASE)
+    with mock.patch("twinkle_mcore.ray_mode.team.GRACE_SECONDS", 0.5), pytest.raises(MemoryError, match="no room"):
+        model.apply_patch(patch)
+    with pytest.raises(RuntimeError, match="has stopped: rank 1 raised MemoryError"):
+        model.get_train_configs()
 
 
 if __name__ == "__main__":
@@ -237,6 +252,7 @@ if __name__ == "__main__":
         samplers_follow,
         errors_and_deaths_reach_the_driver,
         the_megatron_program,
+        a_rank_that_leaves_a_collective_stops_its_group,
     ):
         print(check.__name__, flush=True)
         check()

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -15,6 +17,12 @@ from hypothesis import strategies as st
 
 from twinkle_mcore import DeviceGroup, DeviceMesh, initialize
 from twinkle_mcore.ray_mode.shares import Shares, prompt_places
+
+
+def is_running(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def test_a_driver_program(tmp_path):
@@ -33,10 +41,14 @@ def test_a_driver_program(tmp_path):
             )
         try:
             assert driver.wait(800) == 0, log.read_text()[-8000:]
+            pids = (tmp_path / "pids").read_text().split()
+            deadline = time.monotonic() + 60
+            while (left := [pid for pid in pids if is_running(int(pid))]) and time.monotonic() < deadline:
+                time.sleep(0.2)
+            assert not left
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(driver.pid, signal.SIGKILL)
-    assert (tmp_path / "output/at-exit/adapter_model.safetensors").is_file()
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)

@@ -29,7 +29,7 @@ class RemoteModel(Handle):
         super().__init__(team, kind, arguments, keywords)
         self.device_mesh = self.placed.run(getattr, "device_mesh")
         given = {**inspect.signature(kind).bind_partial(*arguments).arguments, **keywords}
-        chosen = {name: given[name] for name in ("config", "seed") if name in given}
+        chosen: dict[str, Any] = {name: given[name] for name in ("config", "seed") if name in given}
         self.as_trainer = Trainer(self.placed, self.placed.run(describe), chosen)
         self._losses: dict[str, object] = {}  # by adapter, to keep a teacher alive
         self._open_calls: dict[str, Shares] = {}
