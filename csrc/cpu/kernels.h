@@ -35,8 +35,8 @@ struct Kernels {
   void (*differentiate_tile)(int, Out logits, In labels, Index first_id, float temperature,
                              std::optional<float> softcap, In peak, In constant, In linear, In at_label);
   void (*accumulate)(int, Out total, In part, In decay);
-  void (*attention_forward)(int, const AttentionProblem&, In q, In k, In v, Out out, Out log2_mass);
-  void (*attention_backward)(int, const AttentionProblem&, In q, In k, In v, In out, In log2_mass, In grad_out,
+  void (*attention_forward)(int, const AttentionProblem&, In q, In k, In v, Out out, Out softmax);
+  void (*attention_backward)(int, const AttentionProblem&, In q, In k, In v, In out, In softmax, In grad_out,
                              Out grad_q, Out grad_k, Out grad_v);
   void (*convolve)(int, In rows, In taps, In sources, bool activate, In grad, Out out);
   void (*correlate_taps)(int, In grad_sums, In rows, In sources, Out grad_taps_by_thread);

@@ -33,7 +33,7 @@ def test_verify_alone(family, tmp_path):
 
 
 def _verify_without_the_tp_sum(*arguments):
-    Gradients._sum_partial_gradients = lambda self: None
+    Gradients._sum_partial_gradients = lambda *_: None
     main(arguments)
 
 

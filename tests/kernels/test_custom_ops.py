@@ -76,12 +76,10 @@ def test_inductor():
 
 @pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])
 def test_collectives_are_traced(trained):
-    dist.init_process_group("gloo", store=dist.HashStore(), world_size=1, rank=0)
-    try:
-        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
-        assert_same_as_eager(compiled, make_inputs(7, trained), group=dist.group.WORLD)
-    finally:
-        dist.destroy_process_group()
+    if not dist.is_initialized():  # it stays, as it does once a test has built a model
+        dist.init_process_group("gloo", store=dist.HashStore(), world_size=1, rank=0)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_same_as_eager(compiled, make_inputs(7, trained), group=dist.group.WORLD)
 
 
 def test_eager_calls_skip_the_custom_ops():

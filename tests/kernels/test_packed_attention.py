@@ -79,6 +79,23 @@ def test_one_long_run_with_peaked_scores(dtype, threads):
     check(make_inputs(layout, dtype, 2, 1, std=8), layout)
 
 
+def test_large_scores_that_differ_little(fp32, request):
+    """As in Pythia, whose queries and keys share a large offset."""
+    if request.node.callspec.params["fp32"][1] != "cpu":
+        pytest.skip("torch's own attention rounds its log-sum-exp")
+    layout = AttentionLayout.from_lengths([1, 40])
+    inputs = make_inputs(layout, fp32)
+    inputs[0].data[..., :4], inputs[1].data[..., :4] = 150, 170
+    ours, unfused, exact = (
+        outputs_and_gradients(
+            partial(attend, layout=layout), [x.detach().to(dtype).requires_grad_() for x in inputs], fp32
+        )
+        for attend, dtype in ((packed_attention, fp32), (plain, fp32), (plain, torch.float64))
+    )
+    for actual, baseline, truth in zip(ours, unfused, exact, strict=True):
+        assert (actual - truth).norm() <= 2 * (baseline - truth).norm()
+
+
 @pytest.mark.parametrize("grad_strides", GRADIENT_STRIDES)
 def test_any_strides(dtype, grad_strides):
     layout = AttentionLayout.from_lengths([5, 19])

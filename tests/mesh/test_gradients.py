@@ -269,7 +269,7 @@ def _reduction_order(subject):
         )
     first_layer = model.model[0].decoder.layers[0]
     first_layer.input_layernorm.weight.register_hook(lambda _: events.append("first layer"))
-    model.forward_backward(inputs=ROWS, micro_batch_size=5)
+    model.forward_backward(inputs=fixtures.random_rows([9] * 4, VOCAB, model.device_mesh.data_rank), micro_batch_size=2)
     owned = sum(piece.values.numel() for piece in state.masters)
     return events, owned / sum(tensor.numel() for tensor in model.get_state_dict().values())
 

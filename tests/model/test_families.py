@@ -28,7 +28,7 @@ from tests.support.models import (
 from twinkle_mcore.bridge import families
 from twinkle_mcore.runtime.hub import resolve_model
 from twinkle_mcore.template import Template
-from twinkle_mcore.verify import checks, compare, fixtures
+from twinkle_mcore.verify import checks, compare, fixtures, oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -203,7 +203,14 @@ def test_real_checkpoints_match_and_train(model_id, layers, tmp_path):
     texts = ["Rivers run to the sea, and the sea is never full.", "Seven times eight is 56."]
     rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in Template(source).tokenizer(texts)["input_ids"]]
     exact, model = expected(base, adapter, rows), build(base, adapter)
-    assert_within(compare.outcome_errors(compare.model_outcome(model, [rows]), exact))
+    actual = compare.model_outcome(model, [rows])
+    if "pythia" in model_id:
+        # Its attention scores are so large that transformers' own fp32 gradients are 2e-3 from its fp64 ones.
+        truth = oracle.reference_outcome(oracle.load_reference(base, adapter).double(), rows)
+        assert compare.overall_gradient_error(actual, truth) <= 2 * compare.overall_gradient_error(exact, truth)
+        assert compare.logp_error(actual.logps, exact.logps) <= compare.FP32_TOLERANCE
+    else:
+        assert_within(compare.outcome_errors(actual, exact))
     model.set_optimizer("AdamW", lr=1e-4)
     before = model.forward_only(inputs=rows)["loss"]
     model.clip_grad_and_step()

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from tests.support.ranks import run_ranks
 from twinkle_kernels.bench import cases, report
 from twinkle_kernels.bench.measure import PASSES, Problem, measure
 from twinkle_kernels.bench.meters import extra_bytes
@@ -41,12 +42,19 @@ def test_a_wrong_gradient_shows_in_the_error(monkeypatch, slope):
     assert [measured[name]["error"] for name in PASSES] == pytest.approx([0, slope - 1], nan_ok=True)
 
 
+def _measured_temporaries(sizes):
+    measured = []
+    for make in (lambda size: torch.ones(size, dtype=torch.uint8), lambda size: b"x" * size):
+        make(2**27)  # An earlier, higher peak must not count.
+        measured.append([extra_bytes(lambda size=size, make=make: len(make(size)), CPU) for size in sizes])
+    return measured
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("make", [lambda size: torch.ones(size, dtype=torch.uint8), lambda size: b"x" * size])
-def test_cpu_memory_counts_temporaries_inside_and_outside_torch(make):
-    make(2**27)  # An earlier, higher peak must not count.
-    for size in (2**26, 2**24, 2**24):
-        assert extra_bytes(lambda size=size: len(make(size)), CPU) == pytest.approx(size, abs=2**22)
+def test_cpu_memory_counts_temporaries_inside_and_outside_torch():
+    """In a process of its own, as a contender is: here, earlier tests have changed how malloc keeps memory."""
+    sizes = [2**26, 2**24, 2**24]
+    assert run_ranks(1, _measured_temporaries, sizes)[0] == [pytest.approx(sizes, abs=2**22)] * 2
 
 
 def test_a_killed_or_stuck_contender_costs_only_its_own_result():

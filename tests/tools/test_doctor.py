@@ -7,7 +7,8 @@ from twinkle_mcore.cli import main
 DOCTOR = ["doctor", "--device", "cpu", "--dtype", "fp32"]
 
 
-def test_names_each_back_end_and_why(capsys):
+def test_names_each_back_end_and_why(capsys, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # the kernels' tests set it
     main(DOCTOR)
     out = capsys.readouterr().out
     assert out.startswith("Device: cpu") and out.endswith("All checks passed.\n")

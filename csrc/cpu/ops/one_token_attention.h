@@ -79,8 +79,8 @@ std::vector<const T*> fetch_rows(In tensor, const std::vector<Index>& tokens, In
 }
 
 template <class T>
-void attend_one_token(const AttentionProblem& problem, const RunPiece& piece, Index kv_head, In q, In k, In v, Out out,
-                      Out log2_mass) {
+void attend_one_token(const AttentionProblem& problem, const RunPiece& piece, Index kv_head, In q, In k, In v,
+                      Out out) {
   const std::vector<Index> tokens = problem.key_tokens(piece);
   const Index count = tokens.size();
   std::vector<const T*> keys = fetch_rows<T>(k, tokens, problem.kv_heads, kv_head);
@@ -96,19 +96,18 @@ void attend_one_token(const AttentionProblem& problem, const RunPiece& piece, In
     pack_along(&own, 1, q.width, query);
     Vec peaks = splat(std::numeric_limits<float>::lowest()), total{};
     for (Index key = 0; key < count; key += kLanes) {
-      const Vec all = score_keys(query.data, &keys[key], q.width) * (problem.scale * kLog2E);
+      const Vec all = score_keys(query.data, &keys[key], q.width);
       const Vec score = keep_first(all, std::min<Index>(kLanes, count - key), -kInfinity);
       store(scores + key, score);
       peaks = max(score, peaks);
     }
     const float peak = max_lanes(peaks);
     for (Index key = 0; key < count; key += kLanes) {
-      const Vec weight = exp2(load(scores + key) - peak);
+      const Vec weight = exp2((load(scores + key) - peak) * (problem.scale * kLog2E));
       store(scores + key, weight);
       total += weight;
     }
     masses[head] = sum_lanes(total);
-    log2_mass.at<float>(index_of(head)) = peak + std::log2(masses[head]);
   }
   mix_heads(weights, values, heads, v.width, sums);
   for (Index head = 0; head < heads; ++head) {

@@ -1,5 +1,8 @@
 // Flash-style attention. Scores are held as [key][query row], with a query in each lane, so the softmax needs no
 // reduction across lanes. Every run works on its own zero-padded copy of its keys, so a NaN cannot reach another run.
+//
+// `softmax` has each row's highest score and the log2 of its mass. Both passes subtract that score before they scale,
+// which is exact: some models' scores reach 1e5, where weights that differ by a rounding spoil the gradients.
 
 constexpr Index kTileRows = 2 * kLanes;
 constexpr Index kBlockKeys = 64;
@@ -113,13 +116,13 @@ class AttentionForward {
     float peak[kTileRows], mass[kTileRows];
   };
 
-  AttentionForward(float scale, Index max_keys, In q, In k, In v, Out out, Out log2_mass)
+  AttentionForward(float scale, Index max_keys, In q, In k, In v, Out out, Out softmax)
       : log2_scale_(scale * kLog2E),
         q_(q),
         k_(k),
         v_(v),
         out_(out),
-        log2_mass_(log2_mass),
+        softmax_(softmax),
         k_along_(max_keys, padded_words<T>(k.width)),
         v_across_(max_keys / kPerWord<T>, v.width) {
     for (Index tile = 0; tile < kPanelTiles; ++tile) panel.emplace_back(k.width, v.width);
@@ -158,7 +161,10 @@ class AttentionForward {
   void finish(Tile& tile) {
     for (Index row = 0; row < tile.count; ++row) {
       store_scaled(out_.row<T>(tile.indices[row]), tile.out.row(row), out_.width, 1 / tile.mass[row]);
-      log2_mass_.at<float>(tile.indices[row]) = tile.peak[row] + std::log2(tile.mass[row]);
+      if (!softmax_) continue;
+      float* const saved = softmax_.row<float>(tile.indices[row]);
+      saved[0] = tile.peak[row];
+      saved[1] = std::log2(tile.mass[row]);
     }
   }
 
@@ -174,25 +180,25 @@ class AttentionForward {
     const Vec old_peak = load(tile.peak + lane);
     Vec peak = old_peak;
     for (Index key = 0; key < keys.size(); ++key) {
-      const Vec score = tile.mask(load(scores + key * kTileRows) * log2_scale, keys.begin + key, half, -kInfinity);
+      const Vec score = tile.mask(load(scores + key * kTileRows), keys.begin + key, half, -kInfinity);
       store(scores + key * kTileRows, score);
       peak = max(score, peak);
     }
     Vec mass{};
     for (Index key = 0; key < keys.size(); key += 2) {
-      const Vec first = exp2(load(scores + key * kTileRows) - peak);
-      const Vec second = exp2(load(scores + (key + 1) * kTileRows) - peak);
+      const Vec first = exp2((load(scores + key * kTileRows) - peak) * log2_scale);
+      const Vec second = exp2((load(scores + (key + 1) * kTileRows) - peak) * log2_scale);
       mass += first + second;
       Words<kPerWord<T>>::store_across(weights + key / kPerWord<T> * kTileRows, kTileRows, first, second);
     }
-    const Vec decay = exp2(old_peak - peak);
+    const Vec decay = exp2((old_peak - peak) * log2_scale);
     store(tile.peak + lane, peak);
     store(tile.mass + lane, load(tile.mass + lane) * decay + mass);
     return decay;
   }
 
   const float log2_scale_;
-  const Rows &q_, &k_, &v_, &out_, &log2_mass_;
+  const Rows &q_, &k_, &v_, &out_, &softmax_;
   Scratch k_along_, v_across_;
   Scratch scores_{kBlockKeys, kTileRows}, weights_{kBlockKeys / kPerWord<T>, kTileRows};
 };
@@ -230,16 +236,16 @@ class AttentionBackward {
           grad_out_across(kTileRows / kPerWord<T>, value_width),
           grad_q(kTileRows, width) {}
     Scratch q_transposed, grad_out_transposed, q_across, grad_out_across, grad_q;
-    float log2_mass[kTileRows], mean_grad_weight[kTileRows];
+    float peak[kTileRows], log2_mass[kTileRows], mean_grad_weight[kTileRows];
   };
 
-  AttentionBackward(float scale, Index max_keys, In q, In k, In v, In out, In log2_mass, In grad_out, Out grad_q)
+  AttentionBackward(float scale, Index max_keys, In q, In k, In v, In out, In softmax, In grad_out, Out grad_q)
       : scale_(scale),
         q_(q),
         k_(k),
         v_(v),
         out_(out),
-        log2_mass_(log2_mass),
+        softmax_(softmax),
         grad_out_(grad_out),
         grad_q_(grad_q),
         k_along_(max_keys, padded_words<T>(k.width)),
@@ -277,7 +283,8 @@ class AttentionBackward {
     for (Index row = 0; row < kTileRows; ++row) {
       const Index index = tile.indices[row];
       // An infinite mass gives the padding rows zero weights.
-      tile.log2_mass[row] = rows[row] ? log2_mass_.at<float>(index) : kInfinity;
+      tile.log2_mass[row] = rows[row] ? softmax_.row<float>(index)[1] : kInfinity;
+      tile.peak[row] = softmax_.row<float>(index)[0];
       tile.mean_grad_weight[row] = rows[row] ? dot(rows[row], out_.row<const T>(index), v_.width) : 0;
     }
     tile.grad_q.zero(kTileRows);
@@ -322,7 +329,8 @@ class AttentionBackward {
 #pragma GCC unroll 2
         for (int half = 0; half < 2; ++half) {
           const Index lane = half * kLanes, at = key * kTileRows + lane;
-          const Vec exponent = load(scores_.data + at) * log2_scale - load(tile.log2_mass + lane);
+          const Vec below_peak = load(scores_.data + at) - load(tile.peak + lane);
+          const Vec exponent = below_peak * log2_scale - load(tile.log2_mass + lane);
           weights[half] = exp2(tile.mask(exponent, keys.begin + key, half, -kInfinity));
           grads[member][half] = weights[half] * (load(grad_weights_.data + at) - load(tile.mean_grad_weight + lane));
         }
@@ -336,7 +344,7 @@ class AttentionBackward {
   }
 
   const float scale_;
-  const Rows &q_, &k_, &v_, &out_, &log2_mass_, &grad_out_, &grad_q_;
+  const Rows &q_, &k_, &v_, &out_, &softmax_, &grad_out_, &grad_q_;
   Scratch k_along_, v_along_, k_across_, grad_k_, grad_v_;
   Scratch scores_{kBlockKeys, kTileRows}, grad_weights_{kBlockKeys, kTileRows};
   Scratch weights_along_{kBlockKeys, kTileWords}, grad_scores_along_{kBlockKeys, kTileWords};
@@ -362,15 +370,16 @@ void merge_key_gradients(int threads, const AttentionProblem& problem, const std
   });
 }
 
-void attention_forward(int threads, const AttentionProblem& problem, In q, In k, In v, Out out, Out log2_mass) {
+void attention_forward(int threads, const AttentionProblem& problem, In q, In k, In v, Out out, Out softmax) {
   const std::vector<AttentionPart> parts = problem.split(threads, kTileRows);
   with_element_type(q, [&](auto element) {
     parallel_tasks(parts.size() * problem.kv_heads, threads, [&](Index task) {
       const AttentionPart& part = parts[task / problem.kv_heads];
-      AttentionForward<decltype(element)> pass(problem.scale, max_padded_keys(problem, part), q, k, v, out, log2_mass);
+      AttentionForward<decltype(element)> pass(problem.scale, max_padded_keys(problem, part), q, k, v, out, softmax);
       for (const RunPiece& piece : part) {
-        if (problem.is_one_token(piece.run) && problem.group <= kMaxOneTokenRows) {
-          attend_one_token<decltype(element)>(problem, piece, task % problem.kv_heads, q, k, v, out, log2_mass);
+        // That path sums each score in another order than the backward pass would.
+        if (!softmax && problem.is_one_token(piece.run) && problem.group <= kMaxOneTokenRows) {
+          attend_one_token<decltype(element)>(problem, piece, task % problem.kv_heads, q, k, v, out);
         } else {
           pass.run(HeadPiece(problem, piece, task % problem.kv_heads));
         }
@@ -379,7 +388,7 @@ void attention_forward(int threads, const AttentionProblem& problem, In q, In k,
   });
 }
 
-void attention_backward(int threads, const AttentionProblem& problem, In q, In k, In v, In out, In log2_mass,
+void attention_backward(int threads, const AttentionProblem& problem, In q, In k, In v, In out, In softmax,
                         In grad_out, Out grad_q, Out grad_k, Out grad_v) {
   const std::vector<AttentionPart> parts = problem.split(threads, kTileRows);
   std::vector<KeyGradients> shares(parts.size() * problem.kv_heads);
@@ -388,7 +397,7 @@ void attention_backward(int threads, const AttentionProblem& problem, In q, In k
     parallel_tasks(shares.size(), threads, [&](Index task) {
       const AttentionPart& part = parts[task / problem.kv_heads];
       shares[task].allocate(problem, part, k.width + v.width);
-      AttentionBackward<T> pass(problem.scale, max_padded_keys(problem, part), q, k, v, out, log2_mass, grad_out,
+      AttentionBackward<T> pass(problem.scale, max_padded_keys(problem, part), q, k, v, out, softmax, grad_out,
                                 grad_q);
       for (const RunPiece& piece : part) pass.run(HeadPiece(problem, piece, task % problem.kv_heads), shares[task]);
     });

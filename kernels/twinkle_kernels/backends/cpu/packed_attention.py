@@ -9,13 +9,18 @@ from twinkle_kernels.backends.cpu.native import dense_rows, launch
 from twinkle_kernels.layout import AttentionLayout
 
 
+def _forward(q: Tensor, k: Tensor, v: Tensor, problem: AttentionProblem, softmax: Tensor | None) -> Tensor:
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    launch("attention_forward", problem, *map(dense_rows, (q, k, v)), out, softmax)
+    return out
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, problem: AttentionProblem) -> Tensor:
-        out = q.new_empty(*q.shape[:2], v.shape[2])
-        log2_mass = q.new_empty(q.shape[0] * q.shape[1], dtype=torch.float32)
-        launch("attention_forward", problem, *map(dense_rows, (q, k, v)), out, log2_mass)
-        ctx.save_for_backward(q, k, v, out, log2_mass)
+        softmax = q.new_empty(q.shape[0] * q.shape[1], 2, dtype=torch.float32)
+        out = _forward(q, k, v, problem, softmax)
+        ctx.save_for_backward(q, k, v, out, softmax)
         ctx.problem = problem
         return out
 
@@ -33,4 +38,5 @@ def _problem(layout: AttentionLayout, heads: int, kv_heads: int, scale: float, w
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout, scale: float, window: int | None) -> Tensor:
-    return _Attention.apply(q, k, v, layout.derived(_problem, q.shape[1], k.shape[1], scale, window))
+    problem = layout.derived(_problem, q.shape[1], k.shape[1], scale, window)
+    return _Attention.apply(q, k, v, problem) if torch.is_grad_enabled() else _forward(q, k, v, problem, None)
