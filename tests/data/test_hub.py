@@ -165,6 +165,7 @@ def test_a_silent_hub_is_an_error_without_a_copy_and_is_asked_again(server, monk
         with pytest.raises(FileNotFoundError, match=r"is not cached, .*timed out"):
             resolve_model("owner/name", weights=False)
     server.reply = listing("a" * 40, "config.json")
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**12)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(return_value="fetched"))
     assert resolve_model("owner/name", weights=False).name == "fetched"
 

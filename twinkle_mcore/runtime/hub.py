@@ -34,6 +34,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 _SUBFOLDERS = ["*/*"]
 _QUIET_SECONDS = 3
 _SECONDS_IF_CACHED, _SECONDS_OTHERWISE = 10, 60  # How long the hub may take to answer.
+_SECONDS_AT_MOST = 86_400  # Sockets refuse the huge values that users set to mean no limit.
 
 
 class Location(NamedTuple):
@@ -146,7 +147,8 @@ def _ask_hugging_face(name: str) -> _Listing | Exception:
     """`snapshot_download` would ask this at every call, and wait for the answer without a limit."""
     from huggingface_hub import HfApi, constants
 
-    patience = _SECONDS_IF_CACHED if _cached_snapshot(name) else max(_SECONDS_OTHERWISE, constants.HF_HUB_ETAG_TIMEOUT)
+    users = min(constants.HF_HUB_ETAG_TIMEOUT, _SECONDS_AT_MOST)
+    patience = _SECONDS_IF_CACHED if _cached_snapshot(name) else max(_SECONDS_OTHERWISE, users)
     try:
         info = HfApi().model_info(name, timeout=patience)
     except Exception as error:  # The hub client's HTTP library, and so its errors, differ between releases.
