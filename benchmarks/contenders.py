@@ -1,7 +1,7 @@
 """The trainers that are compared. Each takes a workload and returns its measurements.
 
-All train bf16 base weights with LoRA on every linear layer and expert, by AdamW at a constant rate with gradients
-clipped to 1. Each imports its own libraries, so that none is charged for another's memory.
+All train base weights of one dtype with LoRA on every linear layer and expert, by AdamW at a constant rate with
+gradients clipped to 1. Each imports its own libraries, so that none is charged for another's memory.
 """
 
 import tempfile
@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.workload import DEVICE, WARM_UP_STEPS, Meter, Sample, Workload, count_labels, now
+from benchmarks.workload import DEVICE, DTYPE, WARM_UP_STEPS, Meter, Sample, Workload, count_labels, now
 from twinkle_kernels.bench import liger
 from twinkle_mcore.data_format import IGNORE_INDEX
 
@@ -26,7 +26,7 @@ def twinkle(workload: Workload) -> Result:
     """This project, through its public API with default settings."""
     from twinkle_mcore.model import MegatronModel
 
-    model = MegatronModel(workload.model_folder, mixed_precision="bf16")
+    model = MegatronModel(workload.model_folder)
     model.add_adapter_to_model("default", _lora_config(workload))
     model.set_optimizer("AdamW", lr=workload.learning_rate)
     if workload.dpo_beta:
@@ -82,7 +82,7 @@ def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
             weight_decay=_WEIGHT_DECAY,
             train_sampling_strategy="sequential",
             max_length=None,
-            bf16=True,
+            bf16=torch.bfloat16 == DTYPE,
             use_cpu=DEVICE.type == "cpu",
             logging_steps=1,
             save_strategy="no",
@@ -99,14 +99,14 @@ def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
         )
         if tuned and workload.dpo_beta:
             for weight in trainer.model.parameters():  # PEFT makes adapters fp32, which is slower
-                weight.data = weight.data.bfloat16()
+                weight.data = weight.data.to(DTYPE)
         trainer.train()
     return meter.result()
 
 
 def padded_loop(workload: Workload) -> Result:
     """The loop that most tutorials show: transformers and PEFT on one padded batch."""
-    model = _load_with_lora(workload, bf16_adapters=False)
+    model = _load_with_lora(workload, narrow_adapters=False)
 
     def backward(samples: list[Sample]) -> torch.Tensor:
         loss = model(
@@ -122,15 +122,15 @@ def padded_loop(workload: Workload) -> Result:
 
 
 def tuned_peer(workload: Workload) -> Result:
-    """transformers and PEFT, in the workload's micro-batches, with the head on labelled rows only and bf16 adapters."""
-    model = _load_with_lora(workload, bf16_adapters=True)
+    """transformers and PEFT, in micro-batches, with the head on labelled rows only and adapters in the base's dtype."""
+    model = _load_with_lora(workload, narrow_adapters=True)
     return _train(workload, model, partial(_backward_in_batches, model, workload.peer_batch, _plain_loss))
 
 
 def liger_peer(workload: Workload) -> Result:
     """The tuned peer with Liger's RMS norm, SwiGLU, RoPE and fused cross-entropy, the last in wide chunks."""
     fused_loss = partial(liger.cross_entropy, reduction="sum", wide=True)
-    model = _load_with_lora(workload, bf16_adapters=True, with_liger=True)
+    model = _load_with_lora(workload, narrow_adapters=True, with_liger=True)
     return _train(workload, model, partial(_backward_in_batches, model, workload.peer_batch, fused_loss))
 
 
@@ -138,7 +138,7 @@ def compiled_peer(workload: Workload) -> Result:
     """The tuned peer with torch.compile on each layer."""
     from torch._dynamo.utils import counters
 
-    model = _load_with_lora(workload, bf16_adapters=True)
+    model = _load_with_lora(workload, narrow_adapters=True)
     for layer in model.get_decoder().layers:
         layer.compile(dynamic=True)
     initial = {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
@@ -202,14 +202,14 @@ def _load(workload: Workload, *, with_liger: bool = False) -> Any:
         from transformers import AutoModelForCausalLM as AutoModel
 
     options = {"experts_implementation": workload.peer_experts} if workload.peer_experts else {}
-    return AutoModel.from_pretrained(workload.model_folder, dtype=torch.bfloat16, **options).to(DEVICE)
+    return AutoModel.from_pretrained(workload.model_folder, dtype=DTYPE, **options).to(DEVICE)
 
 
-def _load_with_lora(workload: Workload, *, bf16_adapters: bool, with_liger: bool = False) -> Any:
+def _load_with_lora(workload: Workload, *, narrow_adapters: bool, with_liger: bool = False) -> Any:
     from peft import get_peft_model
 
     base = _load(workload, with_liger=with_liger)
-    return get_peft_model(base, _lora_config(workload), autocast_adapter_dtype=not bf16_adapters).train()
+    return get_peft_model(base, _lora_config(workload), autocast_adapter_dtype=not narrow_adapters).train()
 
 
 def _unshifted(sample: Sample) -> list[int]:
@@ -267,8 +267,8 @@ def _train(workload: Workload, model: Any, backward: Callable[[list[Sample]], to
 
 
 def _matmul_rate(size: int) -> float:
-    """The best of several square bf16 products, in operations a second."""
-    left, right = torch.randn(2, size, size, dtype=torch.bfloat16, device=DEVICE)
+    """The best of several square products, in operations a second."""
+    left, right = torch.randn(2, size, size, dtype=DTYPE, device=DEVICE)
     seconds = []
     for _ in range(10):
         start = now()

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.contenders import CONTENDERS, Result
-from benchmarks.workload import DEVICE, WARM_UP_STEPS, Workload
+from benchmarks.workload import DEVICE, DTYPE, WARM_UP_STEPS, Workload
 from twinkle_kernels.bench.machine import hardware, versions
 
 _PACKAGES = ("torch", "transformers", "peft", "trl", "liger-kernel", "megatron-core", "twinkle-mcore")
@@ -51,6 +51,7 @@ def compare(workload: Workload, names: Sequence[str], json_file: Path | None, ba
         "timed_steps": len(workload.steps) - WARM_UP_STEPS,
         "timed_tokens": workload.timed_tokens,
         "baseline": baseline,
+        "dtype": str(DTYPE).removeprefix("torch."),
         "hardware": hardware(DEVICE),
         "versions": versions(_PACKAGES),
     }

@@ -11,10 +11,12 @@ import torch
 
 from twinkle_kernels.prefixes import sorted_prefixes
 from twinkle_mcore.data_format import IGNORE_INDEX
+from twinkle_mcore.runtime.device import compute_dtype
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP_STEPS = 2
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPE = compute_dtype("auto", DEVICE)  # Emulated bf16 would slow the peers far more than us.
 
 Sample = dict[str, list[int]]
 
