@@ -1,6 +1,11 @@
 import gc
+import os
 
 import pytest
+
+from twinkle_mcore.runtime.hub import bound_hub_timeout
+
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(bound_hub_timeout())  # for the oracle and the peers, in every process
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -16,7 +16,7 @@ from twinkle_mcore.dataset.arrow_nulls import null_remover
 from twinkle_mcore.dataset.files import READERS, format_of, read_file
 from twinkle_mcore.dataset.table import Record, RowTable, Table, TypedTable
 from twinkle_mcore.preprocessor import to_rows
-from twinkle_mcore.runtime.hub import download_modelscope_dataset, first_line, locate
+from twinkle_mcore.runtime.hub import bound_hub_timeout, download_modelscope_dataset, first_line, locate
 from twinkle_mcore.runtime.log import get_logger
 
 _SPLIT_WORDS = {"train", "test", "validation", "valid", "val", "dev", "eval"}
@@ -168,6 +168,7 @@ def _open_in_memory(data: Any, meta: DatasetMeta) -> Iterable[Any]:
 def _open_hugging_face(name: str, meta: DatasetMeta, streaming: bool) -> Iterable[Any]:
     subset = None if meta.subset_name == "default" else meta.subset_name
     try:
+        bound_hub_timeout()
         return datasets.load_dataset(name.removeprefix("datasets/"), subset, split=meta.split, streaming=streaming)
     except Exception as error:  # datasets, the hub client and its HTTP library each have their own errors.
         raise FileNotFoundError(

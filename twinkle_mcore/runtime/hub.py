@@ -34,7 +34,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 _SUBFOLDERS = ["*/*"]
 _QUIET_SECONDS = 3
 _SECONDS_IF_CACHED, _SECONDS_OTHERWISE = 10, 60  # How long the hub may take to answer.
-_SECONDS_AT_MOST = 86_400  # Sockets refuse the huge values that users set to mean no limit.
+_SECONDS_AT_MOST = 86_400
 
 
 class Location(NamedTuple):
@@ -142,13 +142,20 @@ def _download_lock(key: str) -> AbstractContextManager[Any]:
     return FileLock(folder / f"{hashlib.sha256(key.encode()).hexdigest()}.lock")
 
 
+def bound_hub_timeout() -> int:
+    """The hub client's sockets overflow on the huge values that users set to mean no limit."""
+    from huggingface_hub import constants
+
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _SECONDS_AT_MOST)
+    return constants.HF_HUB_ETAG_TIMEOUT
+
+
 @cache
 def _ask_hugging_face(name: str) -> _Listing | Exception:
     """`snapshot_download` would ask this at every call, and wait for the answer without a limit."""
-    from huggingface_hub import HfApi, constants
+    from huggingface_hub import HfApi
 
-    users = min(constants.HF_HUB_ETAG_TIMEOUT, _SECONDS_AT_MOST)
-    patience = _SECONDS_IF_CACHED if _cached_snapshot(name) else max(_SECONDS_OTHERWISE, users)
+    patience = _SECONDS_IF_CACHED if _cached_snapshot(name) else max(_SECONDS_OTHERWISE, bound_hub_timeout())
     try:
         info = HfApi().model_info(name, timeout=patience)
     except Exception as error:  # The hub client's HTTP library, and so its errors, differ between releases.
@@ -159,6 +166,7 @@ def _ask_hugging_face(name: str) -> _Listing | Exception:
 def _fetch_from_hugging_face(name: str, patterns: list[str]) -> Path:
     import huggingface_hub
 
+    bound_hub_timeout()
     listing, cached = _ask_hugging_face(name), _cached_snapshot(name)
     if isinstance(listing, Exception):
         return _cached_or_refused(name, cached, listing)
