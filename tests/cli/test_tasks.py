@@ -108,6 +108,16 @@ def test_a_preference_loss_without_a_reference(flags, tmp_path):
     assert logged(tmp_path) == pytest.approx([-F.logsigmoid(2.5 * (means[::2] - means[1::2]) - 0.5).mean().item()])
 
 
+def test_a_two_term_loss_weighs_a_short_last_batch_by_its_pairs(flags, folder, tmp_path):
+    more = ["--loss-type", "orpo", "--steps", 1, "--lr", 1e-12, "--eval-data", folder / "pairs.jsonl", "--batch-size"]
+    losses = {}
+    for size in (1, len(PAIRS) - 1):
+        run(*flags("dpo", tmp_path / str(size), *more, size))
+        (losses[size],) = column(tmp_path / str(size), "eval_loss")
+    # Each batch's NLL is a mean over its tokens, so the two agree only roughly.
+    assert losses[1] == pytest.approx(losses[len(PAIRS) - 1], rel=1e-3)
+
+
 @torch.no_grad()
 def forward_kl(*student):
     models, values = [oracle.load_reference(*student), oracle.load_reference(chat_model_folder("llama"))], []

@@ -4,10 +4,11 @@ import math
 import shutil
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests.sampler.helpers import FP32, prompts, ratio_error, sequences, tokens, train_on
 from tests.support.layouts import mesh_of
-from tests.support.models import adapter_folder, build, everywhere, model_folder
+from tests.support.models import adapter_folder, build, chat_model_folder, everywhere, model_folder
 from tests.support.ranks import run_ranks
 from twinkle_mcore.checkpoint_engine import CheckpointEngineManager
 from twinkle_mcore.model.policy import POLICIES
@@ -41,6 +42,38 @@ def test_it_follows_steps_and_loads_without_a_second_copy(tmp_path, monkeypatch)
     sampler.shutdown()
     with pytest.raises(RuntimeError, match="shut down"):
         sampler.sample(ROWS)
+
+
+def test_unseeded_sampling_resumes(tmp_path):
+    base, unseeded = model_folder("qwen3"), {"max_tokens": 6}
+    model, sampler = build(base), TorchSampler(base)
+    train_on(model, sampler.sample(ROWS, unseeded))
+    saved = model.save("one", tmp_path, save_optimizer=True)
+    unbroken = [tokens(sampler.sample(ROWS, unseeded)) for _ in range(2)]
+    resumed, sampler = build(base), TorchSampler(base)
+    resumed.resume_from_checkpoint(saved)
+    CheckpointEngineManager(resumed, sampler).sync_weights()
+    assert [tokens(sampler.sample(ROWS, unseeded)) for _ in range(2)] == unbroken and unbroken[0] != unbroken[1]
+
+
+def test_it_stops_at_the_templates_end_of_a_turn(tmp_path):
+    """As in a base model, the tokenizer's own end token is another."""
+    folder = shutil.copytree(chat_model_folder(), tmp_path / "base")
+    tokenizer = AutoTokenizer.from_pretrained(folder, eos_token="!")
+    tokenizer.save_pretrained(folder)
+    end = tokenizer.convert_tokens_to_ids("<end>")
+    drawn = tokens(TorchSampler(folder).sample(ROWS[0], {"max_tokens": 40, "num_samples": 64, "seed": 0}))
+    assert any(own[-1] == end for own in drawn) and not any(end in own[:-1] for own in drawn)
+
+
+def _one_prompt_on_each_rank(base):
+    return tokens(TorchSampler(base, FP32).sample(ROWS[0], PARAMS))
+
+
+def test_equal_prompts_on_two_ranks_get_what_one_rank_would_draw():
+    base = model_folder("qwen3")
+    first, second = run_ranks(2, _one_prompt_on_each_rank, base)
+    assert first != second and first + second == tokens(TorchSampler(base, FP32).sample([ROWS[0]] * 2, PARAMS))
 
 
 def test_each_request_has_its_own_adapter(tmp_path):

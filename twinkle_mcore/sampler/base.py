@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,7 +48,7 @@ class Sampler(Placeable):
         self._running: tuple[Setup, Backend] | None = None
         self._template: Template | None = None
         self._default_template = functools.cache(_template_if_any)
-        self._calls = 0
+        self._calls: Counter[int] = Counter()
 
     def _start(self, setup: Setup) -> Backend:
         raise NotImplementedError
@@ -256,18 +257,27 @@ class Sampler(Placeable):
             ends = end_tokens(self._folder, config)
             return adapter, read_prompts(inputs, params, self._template_for(name), config.vocab_size, ends)
 
-        def digest(found: Any) -> int:
-            return derive_seed(found[1].places, found[1].params) if launcher.world_size() > 1 else 0
+        def digest(found: Any) -> tuple[int, Counter[int]]:
+            own = found[1]
+            return (derive_seed(own.places, own.params), own.counts()) if launcher.world_size() > 1 else (0, Counter())
 
         action = f"sampling from {'the base model' if use_base_model else f'adapter {str(path or name)!r}'}"
         found, digests = together_sharing(action, host_world(), read, digest)
         (adapter, prompts), mesh = found, self.input_mesh()
-        if len({(mesh.data_rank_of(rank), own) for rank, own in enumerate(digests)}) > mesh.data_world_size:
+        if len({(mesh.data_rank_of(rank), own) for rank, (own, _) in enumerate(digests)}) > mesh.data_world_size:
             raise ValueError(f"On {mesh}, the ranks of one data rank must pass the same inputs and sampling_params.")
+        counts = {mesh.data_rank_of(rank): own for rank, (_, own) in enumerate(digests)}
+        earlier = sum((counts[data_rank] for data_rank in range(mesh.data_rank)), Counter[int]())
         backend = self._backend()
-        weights, self._calls = backend.prepare(adapter, self._merges), self._calls + 1
-        seed = derive_seed(session.default_seed(), self._calls, mesh.data_rank)
-        return prompts, together(action, host_world(), lambda: prompts.jobs(weights, backend.engine.max_length, seed))
+        weights, seed = backend.prepare(adapter, self._merges), derive_seed(self._next_seed(), mesh.data_rank)
+        longest = backend.engine.max_length
+        return prompts, together(action, host_world(), lambda: prompts.jobs(weights, longest, seed, earlier))
+
+    def _next_seed(self) -> int:
+        """Counted from the trainer's last backward pass, so that a resumed run draws what the unbroken one did."""
+        passes = sum(slot.cur_step for slot in self._policy.slots) if self._policy else 0
+        self._calls[passes] += 1
+        return derive_seed(session.default_seed(), passes, self._calls[passes])
 
     @contextlib.contextmanager
     def _added(self, jobs: Sequence[Job]) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Check a call's inputs and settings, and make its jobs."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,8 +36,15 @@ class Prompts:
     stop_tokens: frozenset[int]
     stop_strings: tuple[str, ...]
 
-    def jobs(self, adapter: Any, max_length: int, default_seed: int) -> list[Job]:
-        """In the order of `places`. A completion's seed depends on its prompt and on its number for that prompt."""
+    def counts(self) -> Counter[int]:
+        """How many rows have each prompt, by its hash."""
+        return Counter({derive_seed(prompt): len(places) for prompt, places in self.places.items()})
+
+    def jobs(self, adapter: Any, max_length: int, default_seed: int, earlier: Counter[int]) -> list[Job]:
+        """In the order of `places`. A completion's seed depends on its prompt and on its number for that prompt.
+
+        `earlier` has the `counts` of the data ranks before this one.
+        """
         params, jobs = self.params, []
         for prompt, places in self.places.items():
             room = max_length - len(prompt)
@@ -47,7 +55,8 @@ class Prompts:
                 )
             limit = room if params.max_tokens is None else min(room, int(params.max_tokens))
             own_seed = derive_seed(default_seed if params.seed is None else int(params.seed), prompt)
-            seeds = [derive_seed(own_seed, number) for number in range(len(places) * params.num_samples)]
+            first = earlier[derive_seed(prompt)] * params.num_samples if earlier else 0
+            seeds = [derive_seed(own_seed, first + number) for number in range(len(places) * params.num_samples)]
             ending, rows = Ending(limit, self.stop_tokens, self.stop_strings), [self.rows[place] for place in places]
             jobs.append(Job(list(prompt), rows, params, seeds, ending, adapter, self.template))
         return jobs
@@ -102,4 +111,5 @@ def _read_stops(stops: Sequence[Any], template: Template | None, vocab_size: int
     # A special token has no text in a completion, so it is matched by its id.
     added = tokenizer.added_tokens_decoder.items() if strings else ()
     tokens |= {index for index, token in added if token.special and token.content in strings}
-    return tokens | ({tokenizer.eos_token_id} - {None}), tuple(strings)
+    ends = {tokenizer.eos_token_id, *getattr(template, "stop_token_ids", ())}
+    return tokens | (ends - {None}), tuple(strings)

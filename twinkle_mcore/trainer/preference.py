@@ -2,12 +2,15 @@
 
 import heapq
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any, ClassVar
 
 from twinkle_mcore.data_format import PAIR_SIDES
 from twinkle_mcore.dataloader import DataLoader
 from twinkle_mcore.loss import CPOLoss, DPOLoss, Loss, ORPOLoss, SimPOLoss
 from twinkle_mcore.model import TwinkleModel
+from twinkle_mcore.runtime.groups import host_world
+from twinkle_mcore.runtime.messages import gather_values
 from twinkle_mcore.trainer.reference import Reference
 from twinkle_mcore.trainer.task import Task
 
@@ -44,10 +47,13 @@ class Preference(Task):
         return {"loss": self._model.forward_backward(**self._call(batch))["loss"]}
 
     def evaluate(self) -> dict[str, float]:
+        """A loss of two terms counts each call as one, so the batches are weighted here."""
+        losses, sizes = [], []
         for batch in self._held_out or ():
-            self._model.forward_only(**self._call(batch))
+            losses.append(self._model.forward_only(**self._call(batch))["loss"])
+            sizes.append(sum(gather_values(len(batch), host_world())))
         metrics = self._model.calculate_metric(is_training=False)
-        return {ours: metrics[theirs] for theirs, ours in {"loss": "loss", **self.logged}.items()}
+        return {"loss": fmean(losses, sizes), **{ours: metrics[theirs] for theirs, ours in self.logged.items()}}
 
     def _call(self, batch: Any) -> dict[str, Any]:
         keywords = {"ref_logps": self._reference.logps(batch)} if self._reference else {}

@@ -55,6 +55,7 @@ class Reinforcement(Task):
         self._model, self._held_out, self._rewards = model, held_out, rewards
         self._sampler, self._sampling, self._longest = sampler, sampling, sampling.max_tokens
         self._reference = reference() if beta else None
+        sampler.wake_up()  # so that the memory trial meets any copy of the model that it keeps
         self._scale = "none" if loss_type == "dr_grpo" else "group"
         losses = {"grpo": GRPOLoss(beta=beta), "bnpo": BNPOLoss(beta=beta)}
         model.set_loss((losses | {"dr_grpo": DRGRPOLoss(self._longest, beta=beta)})[loss_type])
