@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from twinkle_kernels.ops.linear_logprobs import linear_logprobs as linear_logprobs
     from twinkle_kernels.ops.linear_logprobs import linear_token_scores as linear_token_scores
     from twinkle_kernels.ops.lora_linear import lora_linear as lora_linear
+    from twinkle_kernels.ops.packed_attention import attention_replays as attention_replays
     from twinkle_kernels.ops.packed_attention import packed_attention as packed_attention
     from twinkle_kernels.ops.packing import gather_rows as gather_rows
     from twinkle_kernels.ops.packing import pack_padded as pack_padded
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from twinkle_kernels.ops.rms_norm import rms_norm as rms_norm
     from twinkle_kernels.ops.rms_norm import rms_norm_with_skip as rms_norm_with_skip
     from twinkle_kernels.ops.rope import rope as rope
+    from twinkle_kernels.ops.rotated_heads import rotated_heads as rotated_heads
     from twinkle_kernels.ops.routed_experts import ExpertWeights as ExpertWeights
     from twinkle_kernels.ops.routed_experts import routed_experts as routed_experts
     from twinkle_kernels.ops.routed_experts import sorted_experts as sorted_experts
@@ -45,6 +47,7 @@ _MODULE_OF = {
     "SegmentTree": "segments",
     "TokenScores": "ops.linear_logprobs",
     "Verdict": "dispatch",
+    "attention_replays": "ops.packed_attention",
     "causal_conv": "ops.causal_conv",
     "causal_conv_with_states": "ops.causal_conv",
     "check_op": "self_check",
@@ -63,6 +66,7 @@ _MODULE_OF = {
     "rms_norm": "ops.rms_norm",
     "rms_norm_with_skip": "ops.rms_norm",
     "rope": "ops.rope",
+    "rotated_heads": "ops.rotated_heads",
     "routed_experts": "ops.routed_experts",
     "scatter_rows": "ops.packing",
     "segment_boundaries": "ops.packing",

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 
@@ -20,11 +21,11 @@ class QueryRun(NamedTuple):
 class AttentionLayout:
     """Runs that tile the query rows in order. Build it once per micro-batch and give it to every layer."""
 
-    def __init__(self, runs: Iterable[QueryRun]) -> None:
-        self.runs = tuple(runs)
+    def __init__(self, runs: Iterable[QueryRun], *, replayable: bool = False) -> None:
+        self.runs, self.replayable = tuple(runs), replayable
         self.query_count = 0
         self.min_key_count = 0
-        self._derived: dict[Hashable, Any] = {}
+        self._derived: dict[tuple[Callable[..., Any], tuple[Hashable, ...]], Any] = {}
         for run in self.runs:
             if run.start != self.query_count:
                 raise ValueError(f"runs must tile the query rows in order: {run} should start at {self.query_count}")
@@ -48,9 +49,26 @@ class AttentionLayout:
             self._derived[key] = build(self, *args)
         return self._derived[key]
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+    @property
+    def size_class(self) -> tuple[int, int]:
+        """Round upper bounds of the numbers of runs and of key ranges."""
+        runs, ranges = len(self.runs), sum(len(run.key_ranges) for run in self.runs)
+        return 1 << max(runs - 1, 15).bit_length(), 1 << max(ranges - 1, 1023).bit_length()
+
+    def refill(self, other: "AttentionLayout") -> None:
+        """Writes `other` into this layout's device tables, so that a CUDA graph captured with this one computes it.
+
+        It needs `replayable`, `attention_replays`, the same query count and size class, and key ranges that are
+        whole runs.
+        """
+        for (build, args), tables in self._derived.items():
+            for own, new in zip(tables, other.derived(build, *args), strict=True):
+                own.copy_(new)
+        self.runs = other.runs
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         # What back ends have derived belongs to this process and its devices.
-        return type(self), (self.runs,)
+        return partial(type(self), replayable=self.replayable), (self.runs,)
 
     def __repr__(self) -> str:
         return f"AttentionLayout({list(self.runs)})"

@@ -110,6 +110,17 @@ def _packing(make: Inputs) -> Sequence[Tensor]:
     return outputs
 
 
+def _replayable_attention(make: Inputs) -> Sequence[Tensor]:
+    """Long enough for blocks that no mask cuts."""
+    prompt, run = (0, 200), kernels.QueryRun
+    runs = [run(0, 200, (prompt,)), run(200, 7, (prompt, (200, 7))), run(207, 150, (prompt, (207, 150)))]
+    layout, outputs = kernels.AttentionLayout(runs, replayable=True), []
+    for width, window in ((64, 170), (128, None)):
+        q, k, v = (make.random(357, heads, width) for heads in (2, 1, 1))
+        outputs.append(kernels.packed_attention(q, k, v, layout, window=window))
+    return outputs
+
+
 def _rms_norm(make: Inputs) -> Sequence[Tensor]:
     frozen = kernels.rms_norm_with_skip(make.random(TOKENS, WIDTH), make.random(WIDTH, grad=False), 1e-2)
     outputs = list(frozen)
@@ -121,6 +132,13 @@ def _rms_norm(make: Inputs) -> Sequence[Tensor]:
 def _rope(make: Inputs) -> Sequence[Tensor]:
     angles = [make.random(TOKENS, half, grad=False).float() for half in (32, 12)]
     return [kernels.rope(make.random(TOKENS, 3, 64), angle.cos(), angle.sin()) for angle in angles]
+
+
+def _rotated_heads(make: Inputs) -> Sequence[Tensor]:
+    angle, outputs = make.random(TOKENS, 40, grad=False).float(), list[Tensor]()
+    for gains in (None, (make.random(WIDTH, grad=False), make.random(WIDTH, grad=False))):
+        outputs += kernels.rotated_heads(make.random(TOKENS, 2, 5, WIDTH), 3, angle.cos(), angle.sin(), gains, 1e-2)
+    return outputs
 
 
 def _routed_experts(make: Inputs) -> Sequence[Tensor]:
@@ -150,8 +168,10 @@ SAMPLES: dict[str, Callable[[Inputs], Sequence[Tensor]]] = {
     "lora_linear": _lora_linear,
     "packed_attention": _packed_attention,
     "packing": _packing,
+    "replayable_attention": _replayable_attention,
     "rms_norm": _rms_norm,
     "rope": _rope,
+    "rotated_heads": _rotated_heads,
     "routed_experts": _routed_experts,
     "wide_attention": _wide_attention,
 }

@@ -16,8 +16,10 @@ from triton.runtime.jit import JITFunction
 
 import twinkle_kernels as kernels
 from twinkle_kernels.backends import triton as backend
+from twinkle_kernels.backends.triton import rotated_heads
 from twinkle_kernels.backends.triton.blocks import row_block
 from twinkle_kernels.backends.triton.lora_linear import _blocks
+from twinkle_kernels.backends.triton_hopper import packed_attention
 
 TOKENS = 8192
 OTHER_TOKEN_COUNTS = (1, 2, 16, 17, 1000, 4097, 600_000)
@@ -54,6 +56,9 @@ def call_every_op(tokens, dtype, widths, ranks, gain_dtypes):
         yield kernels.gated_activation(meta(tokens, 2 * width, dtype=dtype), kind)
     table = meta(tokens, 64, dtype=torch.float32).detach()
     yield kernels.rope(meta(tokens, 8, 128, dtype=dtype), table, table)
+    for half in (block.columns for block in rotated_heads.BLOCKS if dtype != torch.float32):
+        mixed, table = meta(tokens, 2, 4, 2 * half, dtype=dtype), meta(tokens, half, dtype=torch.float32).detach()
+        yield kernels.rotated_heads(mixed, 2, table, table, (meta(2 * half, dtype=dtype).detach(),) * 2, 1e-5)[0]
     yield kernels.causal_conv(x, meta(width, 4, dtype=dtype), kernels.SegmentTree([tokens]))
     yield kernels.gated_rms_norm(x, x, meta(width, dtype=dtype), 1e-5)
     for rank in ranks:
@@ -61,8 +66,16 @@ def call_every_op(tokens, dtype, widths, ranks, gain_dtypes):
         yield kernels.lora_linear(x, meta(width, width, dtype=dtype), None, a, b, dropout=0.1, seed=tokens)
 
 
-def train(*case):
-    for out in call_every_op(*case):
+def attend(tokens, dtype):
+    for width in packed_attention.BLOCKS:
+        q, k, v = (meta(tokens, heads, width, dtype=dtype) for heads in (4, 2, 2))
+        yield kernels.packed_attention(
+            q, k, v, kernels.AttentionLayout.from_lengths([tokens]), window=tokens % 7 or None
+        )
+
+
+def train(outputs):
+    for out in outputs:
         out.backward(torch.empty_like(out), retain_graph=True)
 
 
@@ -89,7 +102,10 @@ def main(capability):
     cases.append((torch.bfloat16, [1001], [8], [torch.bfloat16]))
     with kernels.use_backend("triton"):
         for tokens, case in itertools.product((TOKENS, *OTHER_TOKEN_COUNTS), cases):
-            train(tokens, *case)
+            train(call_every_op(tokens, *case))
+    with kernels.use_backend("triton_hopper"):
+        for tokens, dtype in itertools.product((TOKENS, *OTHER_TOKEN_COUNTS), (torch.bfloat16, torch.float16)):
+            train(attend(tokens, dtype) if capability == 90 else ())
 
 
 if __name__ == "__main__":

@@ -37,9 +37,11 @@ def _repeats_another(item: pytest.Item) -> bool:
     if item.path.parent != Path(__file__).parent or not isinstance(variant, tuple):
         return False
     (device, backend, *_), op = variant, item.path.stem.removeprefix("test_")
+    if backend == "triton_hopper" and device.type == "cpu" and variant[3] != torch.float32:
+        return True  # The interpreter multiplies every dtype in fp32.
     if has_op(REFERENCE, op) and not has_op(backend, op):
         return True
-    return params.get("threads", 1) > 1 and (device.type != "cpu" or backend == "triton")
+    return params.get("threads", 1) > 1 and (device.type != "cpu" or backend.startswith("triton"))
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

@@ -1,5 +1,6 @@
 """Turns on Triton's interpreter where there is no GPU, and makes it behave as a GPU does."""
 
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -38,6 +39,10 @@ def _adjust_interpreter():
             return run_grid(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, run_quietly
+
+    # Half of what remains goes on overflow checks, whose results it drops unless it is debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
     # It truncates to bf16, where a GPU rounds to nearest.
     convert = interpreter._convert_float

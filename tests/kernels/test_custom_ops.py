@@ -12,7 +12,7 @@ from tests.kernels.accuracy import outputs_and_gradients, randn
 WIDTH, VOCAB = 16, 53
 CUSTOM_OPS = {
     *("rms_norm", "rms_norm_backward", "gated_activation", "gated_activation_backward", "rope"),
-    *("lora_linear", "lora_linear_backward", "fold_head", "head_gradients"),
+    *("lora_linear", "lora_linear_backward", "fold_head", "head_gradients", "rotated_heads", "rotated_heads_backward"),
 }
 
 
@@ -28,6 +28,9 @@ def make_inputs(tokens, trained, dtype=torch.float32):
 def layer(x, gain, weight, bias, head, a, b, angles, labels, seed=3, group=None):
     normed, skip = kernels.rms_norm_with_skip(x, gain, 1e-5)
     rotated = kernels.rope(normed.view(-1, 2, WIDTH // 2), angles.cos(), angles.sin()).flatten(1)
+    tables = angles[:, :2].cos(), angles[:, :2].sin()
+    q, k, v = kernels.rotated_heads(rotated.view(-1, 1, 4, 4), 2, *tables, (gain[:4], gain[4:8]), 0.1)
+    rotated = torch.cat([q, k, v], 1).flatten(1)
     wide = kernels.lora_linear(rotated, weight, bias, a, b, scale=2.0, dropout=0.25, seed=seed, ranks=(2, 3))
     wide = kernels.lora_linear(x, weight, None, None, None, residual=wide)
     hidden, stream = kernels.rms_norm(kernels.gated_activation(wide), gain, 1e-5, residual=skip)
@@ -95,7 +98,7 @@ def test_opcheck(monkeypatch):
             outputs_and_gradients(layer, make_inputs(7, trained, dtype), dtype)
     assert {op._opname for op, _ in seen.calls} == CUSTOM_OPS
     for op, args in seen.calls:
-        has_autograd = op._opname in ("rms_norm", "gated_activation", "rope", "lora_linear")
+        has_autograd = op._opname in ("rms_norm", "gated_activation", "rope", "rotated_heads", "lora_linear")
         leaves = [
             x.detach().requires_grad_(has_autograd and x.requires_grad) if torch.is_tensor(x) else x for x in args
         ]

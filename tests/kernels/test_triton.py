@@ -12,6 +12,7 @@ import torch
 
 import twinkle_kernels as kernels
 from twinkle_kernels.backends import triton as backend
+from twinkle_kernels.backends import triton_hopper
 from twinkle_kernels.dispatch import pick_backend
 
 pytest.importorskip("triton")
@@ -21,10 +22,11 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 
 
-def launched_kernels():
+def launched_kernels(*packages):
     return {
-        f"{backend.__name__}.{path.stem}.{name}"
-        for path in Path(backend.__file__).parent.glob("*.py")
+        f"{package.__name__}.{path.stem}.{name}"
+        for package in packages
+        for path in Path(package.__file__).parent.glob("*.py")
         for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
     }
 
@@ -36,7 +38,7 @@ def test_compiles_within_shared_memory_and_once_for_all_lengths(capability):
     run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     records = [json.loads(line) for line in run.stdout.splitlines()]
-    assert {record["kernel"] for record in records} == launched_kernels()
+    assert {record["kernel"] for record in records} == launched_kernels(backend, *[triton_hopper] * (capability == 90))
     assert not [record for record in records if record["shared"] > SHARED_MEMORY[capability] or record["tf32"]]
     assert not [record for record in records if record["tokens"] != records[0]["tokens"]]
 

@@ -16,7 +16,7 @@ ALWAYS = {
     "linear_logprobs._accumulate_kernel",
     "rms_norm._forward_kernel",
     "rms_norm._backward_kernel",
-    "rope._rotate_kernel",
+    "rotated_heads._forward_kernel",
 }
 FULL_TRAINING = {"linear_logprobs._differentiate_kernel", "rms_norm._weight_gradient_kernel"}
 
@@ -39,4 +39,4 @@ def test_gradients_match(launched, family, lora):
     model = model_folder(family)
     with use_backend("triton"):
         assert_matches_oracle(model, adapter_folder(model) if lora else None)
-    assert launched >= (ALWAYS if lora else ALWAYS | FULL_TRAINING)
+    assert launched >= (ALWAYS | {"rotated_heads._backward_kernel"} if lora else ALWAYS | FULL_TRAINING)

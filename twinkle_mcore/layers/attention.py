@@ -1,6 +1,5 @@
 """Self-attention over packed samples."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubm
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
-from twinkle_kernels import packed_attention, rope
+from twinkle_kernels import packed_attention, rotated_heads
 from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.linear import ColumnLinear, RowLinear, with_bias
 from twinkle_mcore.layers.norm import Norm
@@ -57,25 +56,25 @@ class PackedSelfAttention(SelfAttention):
         return self.linear_proj(attended, context, residual)
 
     def _attend(self, mixed: Tensor, context: TokenContext) -> Tensor:
-        query, *gate, key, value = self._own_heads(mixed)
-        if self.q_layernorm is not None:
-            query, key = self.q_layernorm.normalize(query, context), self.k_layernorm.normalize(key, context)
+        gains = self.q_layernorm and (self.q_layernorm.gain(context), self.k_layernorm.gain(context))
         cos, sin = context.rotary[self.rotary_kind]
-        query, key = rope(query, cos, sin), rope(key, cos, sin)
-        attended = self.core_attention(query.flatten(1, 2), key.squeeze(2), value.squeeze(2), context).flatten(1)
+        query, key, value, *gate = rotated_heads(
+            *self._own_heads(mixed), cos, sin, gains, self.config.layernorm_epsilon
+        )
+        attended = self.core_attention(query, key, value, context).flatten(1)
         return attended * gate[0].sigmoid().flatten(1) if gate else attended
 
-    def _own_heads(self, mixed: Tensor) -> Sequence[Tensor]:
-        """Queries, gates if there are any, keys and values, as views of [tokens, groups, heads in it, head_dim]."""
+    def _own_heads(self, mixed: Tensor) -> tuple[Tensor, int]:
+        """[tokens, groups, slots, head_dim] with queries, any gates, a key and a value; and how many are queries."""
         groups, head_dim = self.config.num_query_groups, self.config.kv_channels
         queries = self.config.num_attention_heads // groups
-        heads = [queries, queries, 1, 1] if self.config.attention_output_gate else [queries, 1, 1]
+        slots = [queries, queries, 2] if self.config.attention_output_gate else [queries, 2]
         ranks_per_group = self.tp_group.size() // groups
         if ranks_per_group <= 1:
-            return mixed.unflatten(1, (-1, sum(heads), head_dim)).split(heads, dim=2)
+            return mixed.unflatten(1, (-1, sum(slots), head_dim)), queries
         # Megatron cuts the fused rows evenly even when several ranks share a KV head.
         group, share = divmod(self.tp_group.rank(), ranks_per_group)
         whole = tp.all_gather_last_dim_from_tensor_parallel_region(mixed, group=self.tp_group)
-        own = whole.unflatten(1, (groups, sum(heads), head_dim))[:, group : group + 1].clone()
-        *shared_out, key, value = own.split(heads, dim=2)
-        return [*(part.chunk(ranks_per_group, dim=2)[share] for part in shared_out), key, value]
+        *shared_out, key_value = whole.unflatten(1, (groups, sum(slots), head_dim))[:, group, None].split(slots, dim=2)
+        own = [part.chunk(ranks_per_group, dim=2)[share] for part in shared_out]
+        return torch.cat([*own, key_value], dim=2), own[0].shape[2]

@@ -23,10 +23,14 @@ class Norm(nn.Module):
         return self.normalize_with_skip(x, context)[0]
 
     def normalize_with_skip(self, x: Tensor, context: TokenContext) -> tuple[Tensor, Tensor]:
-        weight = context.adapter.tensor(self, "weight")
+        weight = self.gain(context)
         if self.kind == "layer":
             return F.layer_norm(x, weight.shape, weight, context.adapter.tensor(self, "bias"), self.eps), x
-        return rms_norm_with_skip(x, weight.float() + 1 if self.kind == "rms_plus_one" else weight, self.eps)
+        return rms_norm_with_skip(x, weight, self.eps)
+
+    def gain(self, context: TokenContext) -> Tensor:
+        weight = context.adapter.tensor(self, "weight")
+        return weight.float() + 1 if self.kind == "rms_plus_one" else weight
 
 
 class FinalNorm(Norm):

@@ -78,6 +78,10 @@ class LayerOptions:
     logit_divisor: float = 1.0
     logit_softcap: float | None = None
 
+    def __post_init__(self) -> None:
+        if self.qk_norm and self.norm == "layer":
+            raise ValueError("qk_norm is implemented for RMS norms only, not for norm='layer'.")
+
     @property
     def blocks_per_layer(self) -> int:
         """How many of Megatron's layers make one of Hugging Face's."""

@@ -89,7 +89,7 @@ def _context_rows(layout: AttentionLayout, device: torch.device) -> Tensor | int
     ranges = [(start, start + length) for run in busy_runs(layout) for start, length in run.key_ranges if length]
     if all(end == start for (_, end), (start, _) in itertools.pairwise([(0, 0), *ranges])):
         return ranges[-1][1]
-    return _send(torch.cat([torch.arange(start, end, device="cpu") for start, end in ranges]), device)
+    return send_to(torch.cat([torch.arange(start, end, device="cpu") for start, end in ranges]), device)
 
 
 def _calls(layout: AttentionLayout, limits: Limits, device: torch.device) -> list[Sequences]:
@@ -106,13 +106,13 @@ def _calls(layout: AttentionLayout, limits: Limits, device: torch.device) -> lis
 
 def _sequences(queries: list[int], keys: list[int], device: torch.device) -> Sequences:
     def boundaries(ends: Iterable[int]) -> Tensor:
-        return _send(torch.tensor([0, *ends], dtype=torch.int32, device="cpu"), device)
+        return send_to(torch.tensor([0, *ends], dtype=torch.int32, device="cpu"), device)
 
     query_ends, key_ends = list(itertools.accumulate(queries)), list(itertools.accumulate(keys))
     return Sequences(query_ends, key_ends, boundaries(query_ends), boundaries(key_ends), max(queries), max(keys))
 
 
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
+def send_to(tensor: Tensor, device: torch.device) -> Tensor:
     # A copy from pageable memory may wait for the device. The clone can be saved for a backward pass even if the
     # layout was first used in inference mode.
     with torch.inference_mode(False):

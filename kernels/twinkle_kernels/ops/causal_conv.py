@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from twinkle_kernels.backends.varlen import _send
+from twinkle_kernels.backends.varlen import send_to
 from twinkle_kernels.dispatch import pick_backend
 from twinkle_kernels.ops.checks import check_rows, check_tensor
 from twinkle_kernels.ops.packing import gather_valid_rows
@@ -41,7 +41,7 @@ def _wire(tree: SegmentTree, taps: int, has_initial: bool, device: torch.device)
     readers = np.full_like(sources, -1)
     readers[row[usual], tap_of[usual]] = token[usual]
     tables = sources, readers, np.stack([token[~usual], tap_of[~usual], row[~usual]]), sources[ends, 1:].flatten()
-    return _Wiring(*(_send(torch.from_numpy(table), device) for table in tables))
+    return _Wiring(*(send_to(torch.from_numpy(table), device) for table in tables))
 
 
 class _CausalConv(torch.autograd.Function):

@@ -79,8 +79,13 @@ def _fill_absent(outputs: Any, first: Tensor) -> Any:
     if isinstance(outputs, Tensor):
         return outputs.contiguous()
     return tuple(
-        first.new_empty(0, dtype=_ABSENT) if out is None or out is first else out.contiguous() for out in outputs
+        first.new_empty(0, dtype=_ABSENT) if out is None or out is first else _apart(out, first) for out in outputs
     )
+
+
+def _apart(out: Tensor, first: Tensor) -> Tensor:
+    is_view = out.untyped_storage() is first.untyped_storage()
+    return out.clone(memory_format=torch.contiguous_format) if is_view else out.contiguous()
 
 
 def _restore_absent(outputs: Any) -> Any:

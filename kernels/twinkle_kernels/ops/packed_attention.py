@@ -20,6 +20,12 @@ def packed_attention(
     return attend(q, k, v, layout, scale, window)
 
 
+def attention_replays(width: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a CUDA graph of attention with heads this wide serves other layouts, by `AttentionLayout.refill`."""
+    backend = pick_backend("replayable_attention", torch.empty(0, device=device, dtype=dtype))
+    return width <= getattr(backend, "WIDEST_REPLAYED", 0)
+
+
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout, scale: float | None, window: int | None
 ) -> Tensor:
@@ -40,4 +46,5 @@ def _attend(
     if layout.query_count == 0:
         # Empty sums keep all three inputs in the graph, with zero gradients.
         return q.new_zeros(0, heads, v.shape[2]) + (q.sum() + k[:0].sum() + v[:0].sum())
-    return pick_backend("packed_attention", q).attend(q, k, v, layout, width**-0.5 if scale is None else scale, window)
+    backend = pick_backend("replayable_attention" if layout.replayable else "packed_attention", q)
+    return backend.attend(q, k, v, layout, width**-0.5 if scale is None else scale, window)

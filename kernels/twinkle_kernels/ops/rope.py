@@ -37,10 +37,14 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     check_rows("x", x)
     if x.dim() < 2:
         raise ValueError(f"x must have shape [tokens, ..., d], got {list(x.shape)}")
+    check_tables(x, cos, sin)
+    return _apply(x, cos, sin, 1.0)
+
+
+def check_tables(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     check_tensor("cos", cos, (x.shape[0], "rot / 2"), x.device, torch.float32)
     check_tensor("sin", sin, cos.shape, x.device, torch.float32)
     if 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(f"cos and sin rotate {2 * cos.shape[1]} channels, but x has only {x.shape[-1]}")
     if cos.requires_grad or sin.requires_grad:
         raise ValueError("rope has no gradient for cos and sin; detach them")
-    return _apply(x, cos, sin, 1.0)

@@ -9,7 +9,7 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 
 from twinkle_kernels.backends.reference import gated_delta_rule as reference
-from twinkle_kernels.backends.varlen import _send
+from twinkle_kernels.backends.varlen import send_to
 from twinkle_kernels.segments import SegmentTree
 
 MAX_WIDTH = 256
@@ -73,7 +73,7 @@ def _joined(parts: list[Tensor], places: Tensor | None) -> Tensor:
 
 def _plan(tree: SegmentTree, device: torch.device) -> _Plan:
     def send(values: object) -> Tensor:
-        return _send(torch.tensor(values, device="cpu"), device)
+        return send_to(torch.tensor(values, device="cpu"), device)
 
     members: list[list[tuple[int, int]]] = []  # segment, origin
     places: list[tuple[int, int]] = []  # each segment's level, and its index there

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from twinkle_kernels.backends.varlen import _send
+from twinkle_kernels.backends.varlen import send_to
 from twinkle_kernels.segments import SegmentTree
 
 CHUNK = 64
@@ -120,7 +120,7 @@ def _schedule(tree: SegmentTree, device: torch.device) -> _Schedule:
     places[rows] = np.arange(len(rows))
     roots = [segment for segment, parent in enumerate(tree.parents) if parent is None]
     tables = predecessors, rows, places[:-1], roots, [offsets[step] + index for step, index in tails]
-    handovers, *others = (_send(torch.tensor(table, device="cpu"), device) for table in tables)
+    handovers, *others = (send_to(torch.tensor(table, device="cpu"), device) for table in tables)
     in_order = [
         [index for *_, index in step] == list(range(size)) for step, size in zip(steps, sizes[:1] + sizes, strict=False)
     ]

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 class Block(NamedTuple):
     """It has at least 16 bytes for each thread: warps that shared elements would race in the in-place kernels."""
@@ -19,6 +21,7 @@ class Block(NamedTuple):
     rows: int
     columns: int
     warps: int
+    stages: int = 3
 
     def count(self, rows: int, columns: int = 1) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
@@ -45,6 +48,7 @@ def launch(kernel: Any, grid: tuple[int, ...], block: Block, first: Tensor, *arg
             COLUMNS=block.columns,
             **constants,
             num_warps=block.warps,
+            num_stages=block.stages,
             enable_fp_fusion=True,
         )
 
@@ -85,3 +89,10 @@ def block_indices(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 @triton.jit
 def load_fp32(pointers, mask):
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def dot(left, right, total):
+    if _INTERPRETED:  # The interpreter would multiply bf16's bits as integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision="ieee")

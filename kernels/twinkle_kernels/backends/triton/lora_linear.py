@@ -9,7 +9,7 @@ from torch import Tensor
 
 from twinkle_kernels.backends.reference import lora_linear as reference
 from twinkle_kernels.backends.reference.lora_linear import Mask
-from twinkle_kernels.backends.triton.blocks import Block, block_indices, launch, load_fp32, matrix, row_indices
+from twinkle_kernels.backends.triton.blocks import Block, block_indices, dot, launch, load_fp32, matrix, row_indices
 
 BLOCKS = {2: Block(32, 128, 4), 4: Block(32, 64, 4)}  # By element size.
 SMALL_RANK, LARGE_RANK = 16, 64
@@ -17,7 +17,6 @@ SMALL_RANK, LARGE_RANK = 16, 64
 TOKENS_PER_PART = 512
 
 _VARYING = ["rows", "rank", "seed_low", "seed_high", "threshold"]
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -36,13 +35,6 @@ def _masked(values, row, column, seed_low, seed_high, threshold):
     return values * tl.where(draw >= threshold.to(tl.uint32) * 2, 1.0, 0.0)
 
 
-@triton.jit
-def _dot(left, right, total):
-    if _INTERPRETED:  # The interpreter would multiply bf16's bits as integers.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision="ieee")
-
-
 @triton.jit(do_not_specialize=_VARYING)
 def _project_kernel(
     wide, wide_stride, basis, basis_stride, low, scale, rows, width, rank, seed_low, seed_high, threshold,
@@ -57,7 +49,7 @@ def _project_kernel(
         values = load_fp32(wide + row * wide_stride + across, (row < rows) & (across < width))
         values = _masked(values, row, across, seed_low, seed_high, threshold)
         vectors = tl.load(basis + direction * basis_stride + down, (direction < rank) & (down < width), other=0.0)
-        total = _dot(values.to(vectors.dtype), vectors, total)
+        total = dot(values.to(vectors.dtype), vectors, total)
     tl.store(low + row * rank + direction, total * scale, (row < rows) & (direction < rank))
 
 
@@ -73,7 +65,7 @@ def _expand_kernel(
         across, down = directions[None, :], directions[:, None]
         factors = tl.load(low + row * low_stride + across, (row < rows) & (across < rank), other=0.0)
         vectors = tl.load(basis + down * basis_stride + column, (down < rank) & (column < width), other=0.0)
-        total = _dot(factors, vectors, total)
+        total = dot(factors, vectors, total)
     wide += row * width + column
     tl.store(wide, load_fp32(wide, inside) + _masked(total, row, column, seed_low, seed_high, threshold), inside)
 
@@ -93,7 +85,7 @@ def _correlate_kernel(
         values = load_fp32(wide + down * wide_stride + column, (down < rows) & (column < width))
         values = _masked(values, down, column, seed_low, seed_high, threshold)
         factors = tl.load(low + across * low_stride + direction, (across < rows) & (direction < rank), other=0.0)
-        total = _dot(factors, values.to(factors.dtype), total)
+        total = dot(factors, values.to(factors.dtype), total)
     tl.store(parts + (part * rank + direction) * width + column, total, (direction < rank) & (column < width))
 
 
