@@ -22,11 +22,11 @@ Result = dict[str, Any]
 _WEIGHT_DECAY = 0.01
 
 
-def twinkle(workload: Workload) -> Result:
+def twinkle(workload: Workload, *, cuda_graphs: bool = False) -> Result:
     """This project, through its public API with default settings."""
     from twinkle_mcore.model import MegatronModel
 
-    model = MegatronModel(workload.model_folder)
+    model = MegatronModel(workload.model_folder, cuda_graphs=cuda_graphs)
     model.add_adapter_to_model("default", _lora_config(workload))
     model.set_optimizer("AdamW", lr=workload.learning_rate)
     if workload.dpo_beta:
@@ -183,6 +183,7 @@ CONTENDERS: dict[str, Callable[[Workload], Result]] = {
     "compiled-peer": compiled_peer,
     "liger-peer": liger_peer,
     "twinkle-mcore": twinkle,
+    "twinkle-graphs": partial(twinkle, cuda_graphs=True),
     "matmul-limit": matmul_limit,
 }
 

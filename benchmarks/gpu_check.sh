@@ -14,6 +14,8 @@ stages() {
     for race in $races; do
         stage "race-${race%:*}" "${race#*:}" "$PYTHON" -m benchmarks.race "${race%:*}" --json "$OUT/race-${race%:*}.json"
     done
+    $rehearsal || stage race-graphs 495 "$PYTHON" -m benchmarks.race qwen3-0.6b-short --json "$OUT/race-graphs.json" \
+        --only twinkle-graphs twinkle-mcore liger-peer
     # shellcheck disable=SC2086 # These hold several arguments.
     stage bench-all 530 bench all --size $sizes $bench_options --plot "$OUT/bench-all.png"
 }
@@ -92,8 +94,8 @@ clean_up() {
 }
 
 rehearsal=false only='' running='' failed=false
-large=large sizes='large small' bench_options='' races='qwen3-0.6b:320 llama-3-8b:425 qwen3.5-0.8b:485'
-tests='tests/kernels tests/model'
+large=large sizes='large small' bench_options='' races='qwen3-0.6b:305 llama-3-8b:395 qwen3.5-0.8b:450'
+tests='tests/model/test_replays.py tests/kernels tests/model'
 # Left out: the slow tests that do not touch the GPU, and those that need a download or the datasets package.
 selected_tests='not (avx or baseline or emulated or ascend or cuda_library or compiles_within'
 selected_tests="$selected_tests or real_model or imports_are_light)"

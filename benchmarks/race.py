@@ -30,6 +30,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "tiny": Shape("qwen3", SIZES["tiny"], layers=2, tied=True, sample_length=16, peer_batch=4),
     "qwen3-0.6b": Shape("qwen3", SIZES["medium"], layers=28, tied=True, sample_length=2048, peer_batch=8),
+    "qwen3-0.6b-short": Shape("qwen3", SIZES["medium"], layers=28, tied=True, sample_length=256, peer_batch=8),
     "llama-3-8b": Shape("llama", SIZES["large"], layers=32, tied=False, sample_length=2048, peer_batch=4),
     "qwen3.5-100m": Shape("qwen3_5_text", Size(0, 512, 1792, 4, 1, 256, 49_152), 16, True, 256, 1, delta_heads=8),
     "qwen3.5-0.8b": Shape("qwen3_5_text", Size(0, 1024, 3584, 8, 2, 256, 248_320), 24, True, 2048, 2, delta_heads=16),

@@ -20,6 +20,7 @@ from twinkle_mcore.engine.samples import read_samples
 from twinkle_mcore.engine.stream import Sequences, Stream, lineage
 from twinkle_mcore.engine.units import Kinship, Sharing, units_of
 from twinkle_mcore.loss import CrossEntropyLoss
+from twinkle_mcore.model import calls
 from twinkle_mcore.verify import checks, compare, fixtures, oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -146,6 +147,15 @@ def test_dropout_switches_sharing_off_and_says_so(caplog, monkeypatch):
     model = build(base, adapter_folder(base, lora_dropout=0.1))
     model.forward_backward(inputs=ROWS)
     assert model.calculate_metric(True)["shared tokens"] == 0 and "lora_dropout is on" in caplog.text
+
+
+def test_a_micro_batch_size_that_parts_a_group_says_so(caplog, monkeypatch):
+    monkeypatch.setattr(get_logger(), "handlers", [caplog.handler])
+    calls._say_once.cache_clear()
+    model = build(model_folder("llama"))
+    for size, said in ((len(ROWS), 0), (1, 1), (1, 1)):
+        model.forward_only(inputs=ROWS, micro_batch_size=size)
+        assert caplog.text.count("parts samples that could share") == said
 
 
 def test_half_a_pair_is_refused():

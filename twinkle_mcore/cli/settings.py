@@ -37,6 +37,8 @@ class MeshSettings:
     """The most tokens in a micro-batch. By default, what fits."""
     offload_optimizer: bool = False
     """Keep master weights and optimizer state in host memory."""
+    cuda_graphs: bool = False
+    """Replay short micro-batches from CUDA graphs, on Hopper. No GPU has run this."""
     device: Literal["cuda", "npu", "cpu"] | None = None
     """By default, the best one present."""
     timeout: float = 1800
@@ -56,6 +58,7 @@ class MeshSettings:
             "recompute_granularity": granularity,
             "token_budget": budget,
             "offload_optimizer": self.offload_optimizer,
+            "cuda_graphs": self.cuda_graphs,
         }
 
 

@@ -61,4 +61,5 @@ def build_task(
 
 def _frozen(settings: TrainSettings, model_id: str) -> MegatronModel:
     options = settings.parallel.model_options()
+    options["cuda_graphs"] = False  # a teacher may be of any family
     return MegatronModel(model_id, mixed_precision=settings.precision, requires_grad=False, **options)

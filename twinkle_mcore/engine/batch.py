@@ -45,13 +45,19 @@ class PackedBatch:
 
 
 def pack(
-    samples: Sequence[Sample], mesh: DeviceMesh, device: torch.device, rope_class: RopeClass | None = None
+    samples: Sequence[Sample],
+    mesh: DeviceMesh,
+    device: torch.device,
+    rope_class: RopeClass | None = None,
+    replayable: bool = False,
 ) -> PackedBatch:
-    """With `rope_class`, sequences that begin alike share that beginning."""
+    """With `rope_class`, sequences that begin alike share that beginning. A replayable one has one of few lengths."""
     sequences, cp = Sequences(samples), mesh.cp_world_size
     stream = Stream.of(sequences, rope_class)
     multiple = (2 * cp if cp > 1 else 1) * (mesh.tp_world_size if mesh.sequence_parallel else 1)
     tree, tokens = stream.tree, stream.tree.token_count
+    if replayable:
+        multiple = length_step(tokens)
     filler = np.zeros(-tokens % multiple if tokens else multiple, dtype=np.int64)
     extents = sequences.extents[np.searchsorted(sequences.ends, stream.sources, side="right")].tolist()
     if len(filler):
@@ -72,8 +78,13 @@ def pack(
     arrays = [input_ids[own], positions[own], segments[own], own]
     arrays += [np.searchsorted(own, rows[own_labels]), targets[own_labels], slots[own_labels]]
     arrays += [joined([split.places(rank) for rank in range(cp)]), places]
-    layout, tensors = split.layout(tree, mesh.cp_rank), _in_one_transfer(arrays, device)
+    layout, tensors = split.layout(tree, mesh.cp_rank, replayable), _in_one_transfer(arrays, device)
     return PackedBatch(samples, stream, sequences.lengths, labels, extents, layout, tree, *tensors)
+
+
+def length_step(tokens: int) -> int:
+    """Rounded up to this, lengths take four values in each doubling."""
+    return max(128, (1 << max(tokens - 1, 1).bit_length()) // 8)
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
@@ -98,7 +109,7 @@ class ContextSplit:
     def places(self, rank: int) -> np.ndarray:
         return joined([np.arange(self._chunk) + chunk * self._chunk for chunk in self._held[rank]])
 
-    def layout(self, tree: SegmentTree, rank: int) -> AttentionLayout:
+    def layout(self, tree: SegmentTree, rank: int, replayable: bool = False) -> AttentionLayout:
         """This rank's queries, against the keys of all ranks in the order that gathering gives."""
         runs, row = [], 0
         bounds = [(start, start + length) for start, length in zip(tree.starts, tree.lengths, strict=True)]
@@ -110,7 +121,7 @@ class ContextSplit:
                     keys = tuple(own for span in seen for own in self._key_ranges(*span))
                     runs.append(QueryRun(row, stop - start, keys))
                     row += stop - start
-        return AttentionLayout(runs)
+        return AttentionLayout(runs, replayable=replayable)
 
     def _key_ranges(self, start: int, stop: int) -> tuple[tuple[int, int], ...]:
         ranges = []

@@ -17,6 +17,7 @@ from twinkle_mcore.engine.expert_balance import AuxiliaryLoss, new_ledger, summe
 from twinkle_mcore.engine.flops import TrainingFlops
 from twinkle_mcore.engine.loss_inputs import LossKeywords
 from twinkle_mcore.engine.planner import Plan
+from twinkle_mcore.engine.replays import Replays
 from twinkle_mcore.engine.routing import Routing
 from twinkle_mcore.engine.samples import Sample
 from twinkle_mcore.engine.schedule import run_schedule
@@ -73,6 +74,7 @@ class PassOptions:
     flops: TrainingFlops
     sharing: Sharing | None
     auxiliary_loss: AuxiliaryLoss | None = None
+    replays: Replays | None = None
 
 
 class Call:
@@ -83,7 +85,13 @@ class Call:
         running = self._routing.to_runners(samples)
         rope_class = options.sharing.rope_class if options.sharing else None
         self._batches = [
-            pack([running[item] for item in items], backbone.mesh, backbone.device, rope_class)
+            pack(
+                [running[item] for item in items],
+                backbone.mesh,
+                backbone.device,
+                rope_class,
+                options.replays is not None,
+            )
             for items in plan.micro_batches
         ]
         self._ledgers = [new_ledger(batch, backbone, options.auxiliary_loss) for batch in self._batches]
@@ -141,7 +149,7 @@ class Call:
             dropout_seed=None if seed is None else derive_seed(seed, index, mesh.data_rank, mesh.cp_rank),
         )
         head = with_teacher_states(self._options.head, batch) if chunk.post_process else self._options.head
-        return chunk(batch.input_ids, batch.label_rows, batch.targets, context, head)
+        return chunk(batch.input_ids, batch.label_rows, batch.targets, context, head, self._options.replays)
 
     def _outputs_of(self, index: int, scores: Scores) -> tuple[Tensor, dict[str, Tensor]]:
         outputs = scoring.whole_sample_outputs(self._batches[index], scores, self._backbone.groups.cp)

@@ -1,5 +1,6 @@
 """Turn the arguments of a forward call into an engine `Call`, and its results into a ModelOutput."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +14,10 @@ from twinkle_mcore.engine.call import Call, PassOptions, Summary, by_data_rank
 from twinkle_mcore.engine.loss_inputs import LossKeywords, layout_of
 from twinkle_mcore.engine.memory.policy import MemoryPolicy
 from twinkle_mcore.engine.planner import Bounds, plan_call
+from twinkle_mcore.engine.replays import Replays
 from twinkle_mcore.engine.samples import Sample, read_samples, split_rows
 from twinkle_mcore.engine.scoring import SampleResult, Totals
-from twinkle_mcore.engine.units import Sharing
+from twinkle_mcore.engine.units import Kinship, Sharing
 from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.layers.head import HeadCopy, HeadOptions
 from twinkle_mcore.loss.alignment import Layout
@@ -25,6 +27,7 @@ from twinkle_mcore.model.slot import Slot
 from twinkle_mcore.model.teaching import consult_teacher
 from twinkle_mcore.runtime.checks import positive_int
 from twinkle_mcore.runtime.groups import MeshGroups
+from twinkle_mcore.runtime.log import get_logger
 from twinkle_mcore.runtime.messages import together, together_sharing
 from twinkle_mcore.runtime.seeds import derive_seed
 
@@ -107,7 +110,13 @@ def _column(samples: Sequence[SampleResult], name: str) -> list[torch.Tensor]:
 
 
 def prepare(
-    request: Request, slot: Slot, backbone: Backbone, memory: MemoryPolicy, template: Callable[[], Any], seed: int
+    request: Request,
+    slot: Slot,
+    backbone: Backbone,
+    memory: MemoryPolicy,
+    replays: Replays,
+    template: Callable[[], Any],
+    seed: int,
 ) -> Prepared:
     """Collective: if any rank's arguments are bad, every rank raises before the model runs."""
     loss, vocab_size = request.loss_of(slot), backbone.architecture.config.vocab_size
@@ -133,7 +142,7 @@ def prepare(
     logits = request.return_logits or getattr(loss, "require_logits", False)
     limits = memory.limits(slot.inventory, training=request.is_training, logits=logits)
     sharing = None
-    if slot.shares_prefixes(request.is_training):
+    if not slot.drops_out(request.is_training):  # samples that share a token would share its mask
         # Every sample gets its own logits, so with them sharing saves work but no memory.
         sharing = Sharing(backbone.rotary.frequency_class, 0.0 if logits else limits.shared_token_saving)
     own, summaries = together_sharing(
@@ -153,9 +162,17 @@ def prepare(
     bounds = Bounds(
         limits.token_budget, limits.family_budget, most_samples, unit_size, sharing.saving if sharing else 0
     )
+    if sharing and request.micro_batch_size and request.method != "check_memory":
+        families = Kinship([unit for summary in summaries for unit in summary.units], sharing.saving).families()
+        if max(len(family.members) for family in families) > max(request.micro_batch_size // unit_size, 1):
+            _say_once(f"micro_batch_size={request.micro_batch_size} parts samples that could share a prompt's work.")
     plan = plan_call([summary.units for summary in summaries], backbone.mesh, bounds)
     kept_batches = len(plan.micro_batches) if request.method == "forward" else 1
     memory.choose_recompute(limits, plan.most_tokens * kept_batches if request.is_training else 0)
+    # A graph has fixed dropout masks, and room for one micro-batch's activations.
+    replayed = request.method in ("forward_backward", "forward_only") and not slot.drops_out(request.is_training)
+    if not (replayed := replayed and replays.serve(plan.most_tokens, limits)):
+        replays.make_room(plan.most_tokens * kept_batches, limits)
     head = HeadOptions(
         temperature=request.temperature,
         entropy=getattr(loss, "require_entropy", False),
@@ -167,11 +184,23 @@ def prepare(
     dropout_seed = derive_seed(seed, slot.cur_step) if request.is_training else None
     weights = AdapterWeights() if request.disable_lora else slot.weights
     options = PassOptions(
-        weights, head, dropout_seed, request.return_logits, slot.flops, sharing, slot.auxiliary_loss(loss)
+        weights,
+        head,
+        dropout_seed,
+        request.return_logits,
+        slot.flops,
+        sharing,
+        slot.auxiliary_loss(loss),
+        replays if replayed else None,
     )
     return Prepared(
         slot, Call(backbone, plan, samples, options), rows, layouts, loss, request.loss_keywords or {}, keywords
     )
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    get_logger().info(message)
 
 
 def _encoded_rows(request: Request, slot: Slot, template: Callable[[], Any]) -> Rows:

@@ -20,6 +20,7 @@ from twinkle_mcore.checkpoint.weights import holds_adapter, verify_checkpoint
 from twinkle_mcore.engine.memory.estimate import Setup
 from twinkle_mcore.engine.memory.policy import Limits, MemoryPolicy
 from twinkle_mcore.engine.optimizers import OptimizerRecipe
+from twinkle_mcore.engine.replays import Replays
 from twinkle_mcore.engine.schedulers import SchedulerRecipe
 from twinkle_mcore.engine.scoring import Totals
 from twinkle_mcore.engine.training import TrainingState
@@ -79,6 +80,7 @@ class TwinkleModel(Placeable):
         tokenizer_id: Location | None = None,
         seed: int | None = None,
         router_aux_loss_coef: float | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         if remote_group is not None:
             raise ValueError("remote_group has no meaning in local mode; leave it out, or initialize mode='ray'.")
@@ -129,6 +131,7 @@ class TwinkleModel(Placeable):
             recomputed_regions=regions,
         )
         self._memory = MemoryPolicy(self._backbone, setup, self._slots.trained, budget, recompute_granularity)
+        self._replays = self._together("setting up graphs", lambda: Replays(self._backbone, cuda_graphs))
         POLICIES[self] = Policy(self.model_id, folder, self._tokenizer_id, self._backbone, self._slots, requires_grad)
         self._default_template: Template | None = None
         # By adapter name, from `forward` to `backward`. The totals come with `calculate_loss`.
@@ -182,6 +185,7 @@ class TwinkleModel(Placeable):
         """Call the patch on each of this rank's Megatron chunks, which all adapters share."""
         self._slots.get(adapter_name)
         patch = build_component(patch_cls, {}, "patch", **kwargs)
+        self._replays.enabled = False  # a graph would skip whatever the patch does in Python
         for chunk in self.model:
             patch(chunk)
 
@@ -223,7 +227,8 @@ class TwinkleModel(Placeable):
             "forward_backward", inputs, micro_batch_size, temperature, return_logits, labels_shifted, loss_kwargs
         )
         prepared = self._prepare(request, slot)
-        with state.accumulating(overlap=slot.closes_window(calls_ahead=1)):
+        # A graph's gradients do not announce themselves to Megatron's buckets, and all ranks must reduce alike.
+        with state.accumulating(overlap=slot.closes_window(calls_ahead=1) and not self._replays.enabled):
             prepared.run(state.loss_scale.value)
             output, totals = prepared.results()
         slot.count_backward(totals)
@@ -506,6 +511,7 @@ class TwinkleModel(Placeable):
     def _add(self, slot: Slot) -> None:
         self._before_weights_change(self._slots.base)
         self._slots.add(slot)
+        self._replays.forget()  # they may hold the base model's gradients
 
     def _template(self, slot: Slot) -> Template:
         if slot.template is not None:
@@ -517,7 +523,9 @@ class TwinkleModel(Placeable):
         return self._memory.limits(slot.inventory, training=self._state_options.trainable, logits=slot.needs_logits)
 
     def _prepare(self, request: Request, slot: Slot) -> Prepared:
-        return prepare(request, slot, self._backbone, self._memory, lambda: self._template(slot), self._seed)
+        return prepare(
+            request, slot, self._backbone, self._memory, self._replays, lambda: self._template(slot), self._seed
+        )
 
     def _continued(self, method: str, adapter_name: str | None) -> tuple[Prepared, Totals | None]:
         """By default the call that was begun last."""

@@ -124,9 +124,8 @@ class Slot:
     def needs_logits(self) -> bool:
         return bool(getattr(self.loss, "require_logits", False))
 
-    def shares_prefixes(self, is_training: bool) -> bool:
-        """Samples that share a token would share its dropout mask."""
-        return not (is_training and self.adapter and self.adapter.plan.config.lora_dropout)
+    def drops_out(self, is_training: bool) -> bool:
+        return bool(is_training and self.adapter and self.adapter.plan.config.lora_dropout)
 
     def auxiliary_loss(self, loss: Any) -> AuxiliaryLoss | None:
         if not self.aux_loss_coefficient:

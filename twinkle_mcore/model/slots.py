@@ -64,7 +64,7 @@ class Slots:
         adapter = LoraAdapter(together("add_adapter_to_model", self._backbone.groups.host_world, plan), self._backbone)
         slot = Slot(name, adapter, self._backbone, self._options)
         slot.set_accumulation(accumulation_steps)
-        if self._options.trainable and not slot.shares_prefixes(is_training=True):
+        if self._options.trainable and slot.drops_out(is_training=True):
             get_logger().info("lora_dropout is on, so samples that begin alike do not share that work in training.")
         if self._options.trainable:
             slot.training_state()

@@ -11,6 +11,7 @@ from twinkle_mcore.runtime.log import get_logger
 # Beyond these a larger micro-batch is no faster.
 _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384, "npu": 16384}
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 2**24
+_GRAPH_SHARE = 0.15  # of the device, at most: nothing else can use the memory of CUDA graphs
 
 
 def usable_bytes(device_bytes: float) -> float:
@@ -33,6 +34,12 @@ class Limits:
         self._granularity, setup = granularity, estimate.setup
         self.tokens_that_fit = fitting(granularity == "full")
         self.family_budget = budget or fitting(granularity in ("auto", "full"))
+        few, many = (estimate.peak(tokens, False).total for tokens in (2**15, 2**16))
+        self.kept_bytes_per_token = max((many - few) / 2**15, 1.0)
+        self.tokens_that_fit_kept = fitting(False)
+        self.replayed_tokens = min(
+            self.tokens_that_fit_kept / 3, _GRAPH_SHARE * device_bytes / self.kept_bytes_per_token
+        )
         self.shared_token_saving = estimate.shared_token_saving
         enough = _ENOUGH_TOKENS[setup.device_type] * setup.mesh.cp_world_size
         self.token_budget = budget or min(enough, self.tokens_that_fit)  # a longer sample runs alone
