@@ -1,4 +1,4 @@
-"""Real torchrun jobs: `verify`, our example, and the published programs."""
+"""Whole programs: `verify`, also under torchrun on two nodes, our example, and the published programs."""
 
 import json
 import os
@@ -99,11 +99,9 @@ def completed(fragment, name):
 
 
 def test_the_published_fsdp_and_sequence_parallel_programs(tmp_path):
-    """One after the other in one job, since 8 processes take long to start."""
     first = published("cookbook.txt", "FSDP Training", "    train()", tmp_path)
     second = completed(published("cookbook.txt", "Sequence Parallelism", ")", tmp_path), "long")
-    (tmp_path / "train.py").write_text(first + second)
-    output_of(torchrun("--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node=8", "train.py", cwd=tmp_path))
+    run_ranks(8, exec, f"import os\nos.chdir({str(tmp_path)!r})\n{first}{second}", {"__name__": "__main__"})
     assert_trained(tmp_path / "output/fsdp-checkpoint")
     assert_trained(tmp_path / "output/long")
 

@@ -34,7 +34,7 @@ def launched_kernels(*packages):
 @pytest.mark.parametrize("capability", SHARED_MEMORY, ids="sm_{}".format)
 def test_compiles_within_shared_memory_and_once_for_all_lengths(capability):
     command = [sys.executable, "-m", "tests.kernels.compile_triton", str(capability)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     records = [json.loads(line) for line in run.stdout.splitlines()]

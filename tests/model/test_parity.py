@@ -19,6 +19,7 @@ from tests.support.models import (
     expected,
     model_folder,
 )
+from twinkle_mcore.runtime.device import compute_dtype, select_device
 from twinkle_mcore.template import Template
 from twinkle_mcore.verify import compare, fixtures, oracle
 
@@ -177,7 +178,9 @@ def test_real_model(lora, tmp_path):
     adapter = fixtures.write_random_adapter(REAL_MODEL, config, tmp_path, gain=0.1) if lora else None
     exact = expected(REAL_MODEL, adapter, rows)
     assert_within(compare.outcome_errors(compare.model_outcome(build(REAL_MODEL, adapter), [rows]), exact))
-    assert_low_precision_bound(REAL_MODEL, adapter, rows, exact, "bf16")
+    # Emulated, bf16 takes minutes at this size, and is not what such a machine trains in.
+    if compute_dtype("auto", select_device(None)) == torch.bfloat16:
+        assert_low_precision_bound(REAL_MODEL, adapter, rows, exact, "bf16")
 
 
 def test_attention_never_crosses_a_sample():
