@@ -1,5 +1,6 @@
 """How many tokens a micro-batch may hold, and when activations are recomputed."""
 
+import functools
 from bisect import bisect_right
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ class Limits:
     def __init__(
         self, estimate: MemoryEstimate, device_bytes: float, granularity: str | None = "auto", budget: int | None = None
     ) -> None:
+        @functools.cache
         def fitting(recompute: bool) -> int:
             most = bisect_right(
                 range(1, _MOST_TOKENS), usable_bytes(device_bytes), key=lambda n: estimate.peak(n, recompute).total
