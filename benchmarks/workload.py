@@ -1,67 +1,85 @@
 """What every contender trains on, and the meter that times it."""
 
-import resource
-import sys
+import math
+import os
 import time
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from benchmarks.processes import peak_resident_bytes
 from twinkle_kernels.prefixes import sorted_prefixes
 from twinkle_mcore.data_format import IGNORE_INDEX
 from twinkle_mcore.runtime.device import compute_dtype
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WARM_UP_STEPS = 2
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+RANK = int(os.environ.get("LOCAL_RANK", 0))
+DEVICE = torch.device("cuda", RANK) if torch.cuda.is_available() else torch.device("cpu")
 DTYPE = compute_dtype("auto", DEVICE)  # Emulated bf16 would slow the peers far more than us.
+LORA_RANK, LORA_ALPHA, LEARNING_RATE, WEIGHT_DECAY, DPO_BETA = 8, 32, 1e-4, 0.01, 0.1
 
-Sample = dict[str, list[int]]
+type Sample = dict[str, Any]
+"""`input_ids`, shifted `labels` and, for GRPO, an `advantage`."""
+type Result = dict[str, Any]
 
 
 @dataclass
 class Workload:
-    """`steps` holds each step's samples as `input_ids` and shifted `labels`; the first ones are the warm-up."""
-
     name: str
     model_folder: str
     steps: list[list[Sample]]
-    lora_rank: int = 8
-    lora_alpha: int = 32
-    learning_rate: float = 1e-4
-    peer_batch: int = 1
-    """Samples in a micro-batch of the tuned, compiled and Liger peers."""
-    peer_experts: str | None = None
-    """transformers' `experts_implementation`, for a model with experts."""
-    dpo_beta: float | None = None
-    """If set, the loss is DPO, and the samples alternate chosen and rejected."""
+    """The first `warm_up` of them are not timed."""
+    warm_up: int = 2
+    task: Literal["lora", "full", "dpo", "grpo", "eval"] = "lora"
+    """All but `full` have an adapter. For `dpo` the samples alternate chosen and rejected."""
+    peer_tokens: tuple[int, ...] = (0,)
+    """Padded tokens in a peer's micro-batch, which has at least one sample. The runner tries each size."""
+    has_experts: bool = False
+    ranks: int = 1
+    model_parallel: dict[str, int] = field(default_factory=dict)
+    """Sizes for `DeviceMesh.from_sizes`. The other ranks, and all of a peer without a mesh, split the data."""
+    file_rows: list[dict[str, Any]] = field(default_factory=list)
+    """The same samples as text, for the command line."""
+
+    @property
+    def data_ranks(self) -> int:
+        return self.ranks // math.prod(size for name, size in self.model_parallel.items() if name != "ep_size")
 
     @property
     def timed_samples(self) -> list[Sample]:
-        return [sample for step in self.steps[WARM_UP_STEPS:] for sample in step]
+        return [sample for step in self.steps[self.warm_up :] for sample in step]
 
     @property
     def timed_tokens(self) -> int:
-        return sum(len(sample["input_ids"]) for sample in self.timed_samples)
+        return sum(map(length, self.timed_samples))
 
     @property
     def distinct_timed_tokens(self) -> int:
         """Those that samples of a step begin with alike count once."""
-        steps = ([sample["input_ids"] for sample in step] for step in self.steps[WARM_UP_STEPS:])
+        steps = ([sample["input_ids"] for sample in step] for step in self.steps[self.warm_up :])
         shared = (sorted_prefixes(np.concatenate(ids)[:, None], list(map(len, ids)))[1] for ids in steps)
         return self.timed_tokens - sum(map(sum, shared))
+
+
+def length(sample: Sample) -> int:
+    return len(sample["input_ids"])
 
 
 def count_labels(samples: list[Sample]) -> int:
     return sum(label != IGNORE_INDEX for sample in samples for label in sample["labels"])
 
 
+def share_of(samples: list[Sample], rank: int, ranks: int) -> list[Sample]:
+    """Dealt by length, so that a trainer that does not balance its ranks loses little."""
+    return samples if ranks == 1 else sorted(samples, key=length)[rank::ranks]
+
+
 def now() -> float:
     """The time once the device has finished its queued work."""
     if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(DEVICE)
     return time.perf_counter()
 
 
@@ -74,21 +92,19 @@ class Meter:
         self._times: list[float] = []
 
     def step_done(self, loss: float) -> None:
-        self._times.append(now())
+        # Between these two ends, the host may run ahead of the device as it would in training.
+        is_end = len(self._times) + 1 in (self._workload.warm_up, len(self._workload.steps))
+        self._times.append(now() if is_end else math.nan)
         self._losses.append(loss)
 
-    def result(self) -> dict[str, Any]:
-        if len(self._times) != len(self._workload.steps):
-            raise RuntimeError(f"The contender took {len(self._times)} of {len(self._workload.steps)} steps.")
+    def result(self) -> Result:
+        workload = self._workload
+        if len(self._times) != len(workload.steps):
+            raise RuntimeError(f"The contender took {len(self._times)} of {len(workload.steps)} steps.")
+        peak = torch.cuda.max_memory_allocated(DEVICE) if DEVICE.type == "cuda" else peak_resident_bytes()
         return {
-            "tokens_per_second": self._workload.timed_tokens / (self._times[-1] - self._times[WARM_UP_STEPS - 1]),
-            "peak_mib": _peak_bytes() / 2**20,
-            "first_loss": self._losses[0],
-            "last_loss": self._losses[-1],
+            "tokens_per_second": workload.timed_tokens / (self._times[-1] - self._times[workload.warm_up - 1]),
+            "peak_mib": peak / 2**20,
+            "first_loss": float(self._losses[0]),
+            "last_loss": float(self._losses[-1]),
         }
-
-
-def _peak_bytes() -> int:
-    if DEVICE.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
