@@ -1,0 +1,1 @@
+"""What a training step would cost a GPU, counted on a CPU."""
