@@ -32,11 +32,13 @@ def step_counts(step: Step) -> dict[str, Any]:
 
 
 def traffic(step: Step) -> dict[str, Any]:
-    """Every data rank calls this."""
+    """Each of two data ranks calls this."""
     rows = samples(_SAMPLES, _LENGTH)
     counted(step, rows, _SAMPLES)
     collectives = counted(step, rows, _SAMPLES // 2).collectives
-    return {"collectives": len(collectives), "bytes": sum(size for _, size in collectives), "by_op": collectives}
+    # Of two ranks, each sends half a buffer to scatter or gather it. An all-reduce does both.
+    sent = sum(size if name.startswith("allreduce") else size // 2 for name, size in collectives)
+    return {"collectives": len(collectives), "bytes_sent_by_each_rank": sent, "buffers": collectives}
 
 
 def peak_bytes(step: Step, lengths: tuple[int, ...]) -> dict[int, int]:

@@ -62,7 +62,8 @@ def peer(config: PreTrainedConfig) -> Step:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=1e-4, fused=True)
     if dist.is_initialized() and dist.get_world_size() > 1:
-        model = torch.nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        model.broadcast_buffers = model.forward_sync_buffers = False  # its name in old and new versions
 
     def step(rows: Rows, micro_batch: int) -> None:
         losses = []

@@ -1,7 +1,7 @@
 """An adapter's parameters. Their names are PEFT's, and their cuts follow from the base model's mappings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -25,10 +25,12 @@ class LoraAdapter:
         self.weights = AdapterWeights()
         self.shards: list[Shard] = []
         self.factor_shards: list[Shard] = []
+        self._by_layout: dict[Hashable, list[torch.nn.Module]] = {}
         for site in backbone.sites:
             self._add_factors(site)
             for leaf, shard in site.shards.items():
                 self._add_replacement(site, leaf, shard)
+        self.weights.alike = [modules for modules in self._by_layout.values() if len(modules) > 1]
         self.shapes = backbone.across_stages(shapes_of(self.shards))
         stacked = {target.b for target in plan.targets.values() if target.kind is Kind.EXPERTS}
         self.saved_shapes = {
@@ -67,7 +69,11 @@ class LoraAdapter:
             self.shards += [a, b]
             factors.append(LoraFactors(a.parameter, b.parameter, target.scale))
         height = base.parameter.shape[0]
-        rows = None if site.mapping.kind in (Kind.EMBEDDING, Kind.EXPERTS) else self._rows(parts, height)
+        rows = None
+        if site.mapping.kind not in (Kind.EMBEDDING, Kind.EXPERTS):
+            rows, order = self._rows(parts, height), tuple(row for part in parts for row in part.local_rows)
+            layout = height, order, *((pair.a.shape, pair.b.shape, pair.scale) for pair in factors)
+            self._by_layout.setdefault(layout, []).append(site.module)
         self.weights.lora[site.module] = LoraSite(tuple(factors), rows, height, self.plan.config.lora_dropout)
 
     def _shard(self, factor: Factor, base: Shard) -> Shard:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from twinkle_mcore.bridge.backbone import Backbone
 from twinkle_mcore.engine import scoring
-from twinkle_mcore.engine.batch import pack
+from twinkle_mcore.engine.batch import PackedBatch, pack
 from twinkle_mcore.engine.distillation import states_by_sample, with_teacher_states
 from twinkle_mcore.engine.expert_balance import AuxiliaryLoss, new_ledger, summed_over_ranks
 from twinkle_mcore.engine.flops import TrainingFlops
@@ -22,11 +22,13 @@ from twinkle_mcore.engine.routing import Routing
 from twinkle_mcore.engine.samples import Sample
 from twinkle_mcore.engine.schedule import run_schedule
 from twinkle_mcore.engine.scoring import SampleResult, Totals
+from twinkle_mcore.engine.stacked_factors import StackedFactors
 from twinkle_mcore.engine.units import Sharing, Unit, units_of
 from twinkle_mcore.layers.adapter import AdapterWeights
 from twinkle_mcore.layers.context import TokenContext
 from twinkle_mcore.layers.head import HeadOptions, Scores
 from twinkle_mcore.layers.model import PackedModel
+from twinkle_mcore.layers.router_ledger import RouterLedger
 from twinkle_mcore.runtime.mesh import DeviceMesh
 from twinkle_mcore.runtime.messages import Failure, gather_values, value_from
 from twinkle_mcore.runtime.seeds import derive_seed
@@ -82,19 +84,10 @@ class Call:
         self._backbone, self._options, self._micro_batches = backbone, options, plan.micro_batches
         self.predicts = options.head.predictions
         self._routing = Routing(plan, backbone.groups.host_data)
-        running = self._routing.to_runners(samples)
-        rope_class = options.sharing.rope_class if options.sharing else None
-        self._batches = [
-            pack(
-                [running[item] for item in items],
-                backbone.mesh,
-                backbone.device,
-                rope_class,
-                options.replays is not None,
-            )
-            for items in plan.micro_batches
-        ]
-        self._ledgers = [new_ledger(batch, backbone, options.auxiliary_loss) for batch in self._batches]
+        self._running = self._routing.to_runners(samples)
+        self._batches: list[PackedBatch] = []
+        self._ledgers: list[RouterLedger | None] = []
+        self._stacked: StackedFactors | None = None
         self.expert_sums: np.ndarray | None = None  # of `summed_over_ranks`, after `results`
         self._outputs: dict[int, dict[str, Tensor]] = {}
         self._host_logits: dict[int, np.ndarray] = {}
@@ -112,16 +105,22 @@ class Call:
             value = self._loss(index, *self._outputs_of(index, scores), loss, keywords, entries)
             return value * (loss_scale or 1.0)
 
-        token_counts = [len(batch.input_ids) for batch in self._batches]
+        def tokens_in(index: int) -> int:
+            return len(self._packed(index).input_ids)
+
+        count, trains = len(self._micro_batches), loss_scale is not None
+        self._stack_factors(trains)
         try:
-            run_schedule(self._backbone, token_counts, self._forward, scaled_loss, backward=loss_scale is not None)
+            run_schedule(self._backbone, count, tokens_in, self._forward, scaled_loss, backward=trains)
+            self._unstack_gradients()
         finally:
             self._backbone.release_gathered()
 
     def forward_keeping_graphs(self) -> None:
         (chunk,) = self._backbone.chunks
+        self._stack_factors(trains=True)
         with torch.enable_grad():
-            self._graphs = [self._outputs_of(index, self._forward(index, chunk)) for index in range(len(self._batches))]
+            self._graphs = [self._outputs_of(i, self._forward(i, chunk)) for i in range(len(self._micro_batches))]
         self._backbone.release_gathered()
 
     def apply_loss(self, loss: Callable[..., Any], keywords: LossKeywords) -> None:
@@ -134,18 +133,38 @@ class Call:
         while self._losses:
             loss = self._losses.pop()
             loss.backward(torch.full_like(loss, loss_scale))
+        self._unstack_gradients()
         self._backbone.release_gathered()
+
+    def _stack_factors(self, trains: bool) -> None:
+        if self._options.replays is None:  # a graph reads the factors where they lie
+            self._stacked = StackedFactors(self._options.adapter, trains)
+
+    def _unstack_gradients(self) -> None:
+        if self._stacked is not None:
+            self._stacked.add_gradients()
+            self._stacked = None
+
+    def _packed(self, index: int) -> PackedBatch:
+        """Packed when it is first needed, by when the device has the earlier micro-batches to work on."""
+        backbone, options = self._backbone, self._options
+        rope_class = options.sharing.rope_class if options.sharing else None
+        for items in self._micro_batches[len(self._batches) : index + 1]:
+            samples = [self._running[item] for item in items]
+            self._batches.append(pack(samples, backbone.mesh, backbone.device, rope_class, options.replays is not None))
+            self._ledgers.append(new_ledger(self._batches[-1], backbone, options.auxiliary_loss))
+        return self._batches[index]
 
     def _forward(self, index: int, chunk: PackedModel) -> Any:
         note_progress()
-        batch, mesh, seed = self._batches[index], self._backbone.mesh, self._options.dropout_seed
+        batch, mesh, seed = self._packed(index), self._backbone.mesh, self._options.dropout_seed
         context = TokenContext(
             layout=batch.layout,
             tree=batch.tree,
             gathered_places=batch.gathered_places,
             rotary=self._backbone.rotary.tables(batch.positions, batch.segments, batch.segment_extents),
             ledger=self._ledgers[index],
-            adapter=self._options.adapter,
+            adapter=self._stacked.weights if self._stacked else self._options.adapter,
             dropout_seed=None if seed is None else derive_seed(seed, index, mesh.data_rank, mesh.cp_rank),
         )
         head = with_teacher_states(self._options.head, batch) if chunk.post_process else self._options.head

@@ -43,10 +43,9 @@ def summed_over_ranks(ledgers: Sequence[RouterLedger], backbone: Backbone) -> Te
     rows = {layer: row for row, layer in enumerate(sorted(experts.layers))}
     sums = torch.zeros(len(rows), experts.count + 1, device=backbone.device)
     for ledger in ledgers:
-        for layer, load in ledger.loads.items():
-            sums[rows[layer], :-1] += load
-        for layer, loss in ledger.losses.items():
-            sums[rows[layer], -1] += loss
+        for entries, columns in ((ledger.loads, sums[:, :-1]), (ledger.losses, sums[:, -1])):
+            if entries:
+                torch._foreach_add_([columns[rows[layer]] for layer in entries], list(entries.values()))
     if backbone.mesh.world_size > 1:
         dist.all_reduce(sums, group=backbone.groups.world)
     return sums

@@ -45,10 +45,12 @@ class _MegatronBuffers:
         config = replace(config, use_distributed_optimizer=self._sharded, overlap_grad_reduce=self._overlaps)
         config.bucket_size = (config.bucket_size or _BUCKET_ELEMENTS) if self._overlaps else None
         parameters = [shard.parameter for shard in shards]
+        experts_apart = dist.get_process_group_ranks(groups.expert_data) != dist.get_process_group_ranks(groups.data_cp)
         for shard in shards:
             # A bucket of its own, so that both ends of a pipeline cut it alike.
             vars(shard.parameter)["shared_embedding"] = shard.tied_across_stages
-            vars(shard.parameter)["allreduce"] = not shard.of_experts  # Megatron's mark for the expert-data group
+            # Megatron's mark for the expert-data group, which has buckets of its own.
+            vars(shard.parameter)["allreduce"] = not (shard.of_experts and experts_apart)
         layout = None
         if self._sharded:
             layout = DistributedOptimizer.compute_full_param_layout(

@@ -37,7 +37,8 @@ class PlannedCommunicator(P2PCommunicator):
 
 def run_schedule(
     backbone: Backbone,
-    token_counts: Sequence[int],
+    count: int,
+    tokens_in: Callable[[int], int],
     forward: Callable[[int, PackedModel], Any],
     loss: Callable[[int, Any], Tensor],
     *,
@@ -45,6 +46,8 @@ def run_schedule(
 ) -> None:
     """`forward` runs a micro-batch through a chunk; `loss` turns the last chunk's output into a scalar."""
     mesh = backbone.mesh
+    # Only a pipeline needs the sizes ahead, which takes packing every micro-batch before the first runs.
+    token_counts = [tokens_in(index) for index in range(count)] if mesh.pp_world_size > 1 else []
 
     def forward_step(indices: Iterator[int], chunk: PackedModel) -> tuple[Any, Callable[[Any], Any]]:
         index = next(indices)
@@ -54,10 +57,10 @@ def run_schedule(
     with torch.set_grad_enabled(backward):
         schedule(
             forward_step_func=forward_step,
-            data_iterator=[iter(range(len(token_counts))) for _ in backbone.chunks],
+            data_iterator=[iter(range(count)) for _ in backbone.chunks],
             model=backbone.chunks,
-            num_microbatches=len(token_counts),
-            seq_length=max(token_counts),
+            num_microbatches=count,
+            seq_length=max(token_counts, default=0),
             micro_batch_size=1,
             forward_only=not backward,
             p2p_communicator=PlannedCommunicator(backbone, token_counts) if mesh.pp_world_size > 1 else None,

@@ -23,14 +23,22 @@ class LoraSite:
     rows: Tensor | None  # the weight's row for each row of the stacked Bs; None if they are the same
     out_features: int
     dropout: float
+    stack: tuple[Tensor, Tensor] | None = None  # A and B, where they have been stacked ahead
 
     @property
     def ranks(self) -> tuple[int, ...]:
         return tuple(pair.a.shape[0] for pair in self.factors)
 
+    @property
+    def scale(self) -> float:
+        """The largest, since a pair's may be zero."""
+        return max(pair.scale for pair in self.factors)
+
     def stacked(self) -> tuple[Tensor, Tensor, float]:
         """One A, B and scale, so that two thin matmuls serve every pair."""
-        a, b, scale = self.factors[0].a, self.factors[0].b, self.factors[0].scale
+        a, b, scale = self.factors[0].a, self.factors[0].b, self.scale
+        if self.stack is not None:
+            return *self.stack, scale
         if len(self.factors) > 1:
             a = torch.cat([pair.a for pair in self.factors])
             b = torch.block_diag(*(p.b if p.scale == scale else p.b * (p.scale / scale) for p in self.factors))
@@ -53,6 +61,7 @@ class AdapterWeights:
 
     lora: dict[nn.Module, LoraSite] = field(default_factory=dict)
     replacements: dict[tuple[nn.Module, str], list[Replacement]] = field(default_factory=dict)
+    alike: list[list[nn.Module]] = field(default_factory=list)  # groups whose LoRA sites differ only in their values
 
     def tensor(self, module: nn.Module, name: str, base: Tensor | None = None) -> Tensor:
         """The module's `weight` or `bias` as this adapter sees it."""

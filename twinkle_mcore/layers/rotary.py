@@ -39,7 +39,7 @@ class Rotary:
         frequencies, magnitude = ROPE_INIT_FUNCTIONS[settings["rope_type"]](
             self._config, seq_len=length, layer_type=kind
         )
-        return frequencies.to(self._device), magnitude
+        return frequencies.to(self._device, non_blocking=True), magnitude  # a new length must not wait for the device
 
     def frequency_class(self, extent: int) -> int:
         """Samples whose extents are of one class have the same frequencies."""

@@ -47,16 +47,20 @@ class RouterLedger:
     balance: Balance | None = None  # None for no loss
     loads: dict[int, Tensor] = field(default_factory=dict)
     losses: dict[int, Tensor] = field(default_factory=dict)
+    _slot_uses: Tensor | None = None  # `uses` for each choice of each token
 
     def record(self, layer: int, chosen: Tensor, probs: Tensor, scores: Tensor, sharers: dist.ProcessGroup) -> Tensor:
         """`sharers` hold a sample's tokens between them. Returns `probs`, which then carry the loss's gradient."""
         experts = scores.shape[1]
+        if self.balance is None:
+            if self._slot_uses is None:
+                self._slot_uses = self.uses[self.segments, None].expand_as(chosen).flatten()
+            self.loads[layer] = scores.new_zeros(experts).index_add_(0, chosen.flatten(), self._slot_uses)
+            return probs
         places = (self.segments[:, None] * experts + chosen).flatten()
         counts = scores.new_zeros(len(self.uses) * experts).index_add_(0, places, scores.new_ones(len(places)))
         counts = counts.view(-1, experts)
         self.loads[layer] = self.uses @ counts
-        if self.balance is None:
-            return probs
         if sharers.size() > 1:
             dist.all_reduce(counts, group=sharers)
         loss = experts * (scores * self.balance.weighted_counts(counts)[self.segments]).sum()

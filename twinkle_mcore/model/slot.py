@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,7 +68,10 @@ class Slot:
         if not self._options.trainable:
             raise RuntimeError("This model was made with requires_grad=False, so it cannot be trained.")
         if self.state is None:
-            self.state = TrainingState(self.shards, self._backbone, self._options.ddp_config, self._options.offload)
+            config = self._options.ddp_config
+            if self.adapter:  # one bucket: stacked factors' gradients join it late, and do not tell Megatron
+                config = replace(config, overlap_grad_reduce=False)
+            self.state = TrainingState(self.shards, self._backbone, config, self._options.offload)
             self.state.set_optimizer(self.optimizer, self.scheduler)
         return self.state
 

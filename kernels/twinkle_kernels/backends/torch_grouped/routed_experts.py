@@ -1,5 +1,7 @@
 """One span of all slots."""
 
+from functools import cached_property
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,6 +22,10 @@ class Span:
     def __init__(self, ends: Tensor) -> None:
         self._ends = ends
 
+    @cached_property
+    def _is_empty(self) -> Tensor:
+        return (self._ends == F.pad(self._ends[:-1], (1, 0)))[:, None, None]
+
     def product(self, x: Tensor, matrices: Tensor) -> Tensor:
         return F.grouped_mm(x, matrices, offs=self._ends)
 
@@ -38,8 +44,7 @@ class Span:
     def put_correlation(self, whole: Tensor, left: Tensor, right: Tensor) -> Tensor:
         sums = F.grouped_mm(_with_aligned_rank(left).T, right, offs=self._ends)[:, : left.shape[1]]
         # Not every version writes the result of a group that has no rows.
-        is_empty = self._ends == F.pad(self._ends[:-1], (1, 0))
-        return sums.masked_fill_(is_empty[:, None, None], 0)
+        return sums.masked_fill_(self._is_empty, 0)
 
 
 def spans(ends: Tensor, *widths: int) -> list[Span] | list[reference.Span]:
