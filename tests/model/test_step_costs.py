@@ -38,4 +38,4 @@ def _traffic():
 
 def test_lora_gradients_reduce_in_one_bucket():
     for buffers in run_ranks(2, _traffic):
-        assert sum(name.startswith("reduce_scatter") for name, _ in buffers) == 1
+        assert sum("reduce_scatter" in name for name, _ in buffers) == 1
