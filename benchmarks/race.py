@@ -53,11 +53,12 @@ RACES = {
 
 
 def default_contenders() -> list[str]:
-    """twinkle-kit's Megatron model needs Transformer Engine and its own bridge."""
+    """Liger and twinkle-kit need a GPU, and the latter's Megatron model needs its bridge and Transformer Engine."""
+    if DEVICE.type != "cuda":
+        return [OURS, "tuned-peer"]
     optional = {"kit-transformers": ["twinkle"], "kit-megatron": ["twinkle", "mcore_bridge", "transformer_engine"]}
     installed = [name for name, needs in optional.items() if all(map(importlib.util.find_spec, needs))]
-    has_liger = DEVICE.type == "cuda" and importlib.util.find_spec("liger_kernel")
-    return [OURS, "liger-peer" if has_liger else "tuned-peer", *installed]
+    return [OURS, "liger-peer" if importlib.util.find_spec("liger_kernel") else "tuned-peer", *installed]
 
 
 def parse_arguments() -> argparse.Namespace:

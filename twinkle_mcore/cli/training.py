@@ -11,6 +11,7 @@ from twinkle_mcore.cli.data_source import DataSource
 from twinkle_mcore.cli.job import start_job
 from twinkle_mcore.cli.settings import flag
 from twinkle_mcore.cli.train_settings import TrainSettings
+from twinkle_mcore.runtime.garbage import lasting_imports
 from twinkle_mcore.runtime.hub import hub_name, locate, resolve_model
 from twinkle_mcore.trainer.reporters import check_reporters
 from twinkle_mcore.trainer.run_folder import RunFolder
@@ -30,9 +31,9 @@ def run_training(settings: TrainSettings) -> None:
     finished = _check_earlier_run(run, settings, identity)
     if settings.objective.teacher:
         resolve_model(settings.objective.teacher, weights=False)
-    start_job(settings.model, settings.parallel, settings.seed)
-
-    from twinkle_mcore.cli.train_loop import train
+    with lasting_imports():
+        start_job(settings.model, settings.parallel, settings.seed)
+        from twinkle_mcore.cli.train_loop import train
 
     train(settings, run, identity, _repeatable(settings), finished, started + settings.time_limit())
 

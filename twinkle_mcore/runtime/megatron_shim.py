@@ -6,6 +6,7 @@ Only megatron-core's own modules see the stand-in for `torch`; the user's progra
 import contextlib
 import functools
 import importlib.util
+import inspect
 import io
 import logging
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 
+from twinkle_mcore.runtime.garbage import collection_paused
 from twinkle_mcore.runtime.log import get_logger
 
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
@@ -43,6 +45,24 @@ def _torchs_load_from_bytes() -> Callable[[bytes], Any]:
     return load
 
 
+@contextlib.contextmanager
+def _compiling_on_first_call() -> Iterator[None]:
+    """Megatron decorates functions that we never call with `torch.compile`, which takes seconds to load."""
+    real = torch.compile
+
+    def deferred(function: Any = None, **options: Any) -> Any:
+        if not inspect.isfunction(function):
+            return real(function, **options)
+        compiled = functools.cache(lambda: real(function, **options))
+        return functools.wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
+
+    torch.compile = deferred
+    try:
+        yield
+    finally:
+        torch.compile = real
+
+
 def import_megatron() -> None:
     load_from_bytes = torch.storage._load_from_bytes
     if load_from_bytes.__module__.startswith("megatron"):  # the user imported it first
@@ -50,14 +70,16 @@ def import_megatron() -> None:
     extension_log = logging.getLogger("torch.utils.cpp_extension")
     was_disabled, extension_log.disabled = extension_log.disabled, True
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), collection_paused():
             # It warns about every optional accelerator that is not installed.
             warnings.simplefilter("ignore")
             hide_if_broken("transformer_engine", "transformer_engine.pytorch")
-            import megatron.core.distributed
-            import megatron.core.models.hybrid.hybrid_model
-            import megatron.core.optimizer.distrib_optimizer
-            import megatron.core.pipeline_parallel.schedules  # noqa: F401
+            with _compiling_on_first_call():
+                import megatron.core.distributed
+                import megatron.core.models.gpt.experimental_attention_variant_module_specs  # building a model would
+                import megatron.core.models.hybrid.hybrid_model
+                import megatron.core.optimizer.distrib_optimizer
+                import megatron.core.pipeline_parallel.schedules  # noqa: F401
     finally:
         extension_log.disabled = was_disabled
         # Megatron's replacement breaks unpickling of tensors in the whole process.

@@ -1,6 +1,7 @@
 from typing import Literal
 
 from twinkle_mcore.cli.app import app
+from twinkle_mcore.runtime.garbage import lasting_imports
 
 
 @app.command
@@ -31,7 +32,8 @@ def convert(
     hf_config
         For a checkpoint that Megatron-LM wrote: the folder or hub id with its config and tokenizer.
     """
-    from twinkle_mcore import convert as converter
+    with lasting_imports():
+        from twinkle_mcore import convert as converter
 
     folder = converter.convert(source, destination, to=to, dtype=dtype, verify=verify, hf_config=hf_config)
     print(f"Wrote {folder}{', and verified every tensor' * verify}.")
