@@ -5,16 +5,16 @@ set -u
 # A stage's number is the second of the run by which it must end, so time that one leaves goes to the next.
 stages() {
     stage install 15 install_wheels
-    stage build 100 "$PYTHON" setup.py build_ext --inplace --parallel 3 \
+    stage build 90 "$PYTHON" setup.py build_ext --inplace --parallel 3 \
         --build-temp "$scratch/build" --build-lib "$scratch/lib"
-    stage doctor 125 "$PYTHON" -m twinkle_mcore doctor
-    stage bench-head 170 bench head linear_logprobs --size "$large" --only twinkle eager bare-matmuls \
+    stage doctor 110 "$PYTHON" -m twinkle_mcore doctor
+    stage bench-head 145 bench head linear_logprobs --size "$large" --only twinkle eager bare-matmuls \
         liger-per-token liger-per-token-wide liger-fused-ce liger-fused-ce-wide
-    stage tests 260 run_tests
+    stage tests 220 run_tests
     for race in $races; do
         stage "race-${race%:*}" "${race#*:}" "$PYTHON" -m benchmarks.race "${race%:*}" --json "$OUT/race-${race%:*}.json"
     done
-    $rehearsal || stage race-graphs 495 "$PYTHON" -m benchmarks.race qwen3-0.6b-short --json "$OUT/race-graphs.json" \
+    $rehearsal || stage race-graphs 505 "$PYTHON" -m benchmarks.race qwen3-0.6b-short --json "$OUT/race-graphs.json" \
         --only twinkle-graphs twinkle-mcore liger-peer
     # shellcheck disable=SC2086 # These hold several arguments.
     stage bench-all 530 bench all --size $sizes $bench_options --plot "$OUT/bench-all.png"
@@ -94,7 +94,8 @@ clean_up() {
 }
 
 rehearsal=false only='' running='' failed=false
-large=large sizes='large small' bench_options='' races='qwen3-0.6b:305 llama-3-8b:395 qwen3.5-0.8b:450'
+large=large sizes='large small' bench_options=''
+races='qwen3-0.6b:260 llama-3-8b:340 qwen3.5-0.8b:385 qwen3-moe-4b:435 qwen3-0.6b-group:470'
 tests='tests/model/test_replays.py tests/kernels tests/model'
 # Left out: the slow tests that do not touch the GPU, and those that need a download or the datasets package.
 selected_tests='not (avx or baseline or emulated or ascend or cuda_library or compiles_within'

@@ -1,8 +1,6 @@
 """The layers' forward and backward passes for one shape of micro-batch, as two CUDA graphs."""
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,21 +11,10 @@ from torch.utils.hooks import RemovableHandle
 
 from twinkle_mcore.layers.adapter import AdapterWeights, Replacement
 from twinkle_mcore.layers.context import TokenContext
+from twinkle_mcore.runtime.garbage import collection_paused
 
 type Layers = Callable[[Tensor, TokenContext], Tensor]
 type Pass = Callable[[], None]
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying a dropped model's graphs would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class GraphMemory:
@@ -45,7 +32,8 @@ class GraphMemory:
     def capture(self, run: Pass) -> Pass:
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog and a loader's, may use the device meanwhile.
-        with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        # Destroying a dropped model's graphs would spoil a capture.
+        with collection_paused(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             # One block for all to cut up: the pool cannot serve a longer micro-batch from a shorter one's blocks.
             torch.empty(self._unreserved, dtype=torch.uint8, device="cuda")
             self._unreserved = 0

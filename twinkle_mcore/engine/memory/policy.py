@@ -9,8 +9,6 @@ from twinkle_mcore.engine.inventory import Inventory
 from twinkle_mcore.engine.memory.estimate import MemoryEstimate, Setup
 from twinkle_mcore.runtime.log import get_logger
 
-# Beyond these a larger micro-batch is no faster.
-_ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384, "npu": 16384}
 _FEWEST_TOKENS, _MOST_TOKENS = 512, 2**24
 _GRAPH_SHARE = 0.15  # of the device, at most: nothing else can use the memory of CUDA graphs
 
@@ -18,6 +16,11 @@ _GRAPH_SHARE = 0.15  # of the device, at most: nothing else can use the memory o
 def usable_bytes(device_bytes: float) -> float:
     """The rest is left for the runtime, communication buffers, fragmentation and unevenly loaded experts."""
     return 0.85 * device_bytes - 2**30
+
+
+def _enough_tokens(setup: Setup) -> int:
+    """Beyond these a larger micro-batch is no faster. A CPU reaches its lower fp32 rate with fewer."""
+    return (4096 // setup.itemsize if setup.device_type == "cpu" else 16384) * setup.mesh.cp_world_size
 
 
 class Limits:
@@ -43,8 +46,7 @@ class Limits:
             self.tokens_that_fit_kept / 3, _GRAPH_SHARE * device_bytes / self.kept_bytes_per_token
         )
         self.shared_token_saving = estimate.shared_token_saving
-        enough = _ENOUGH_TOKENS[setup.device_type] * setup.mesh.cp_world_size
-        self.token_budget = budget or min(enough, self.tokens_that_fit)  # a longer sample runs alone
+        self.token_budget = budget or min(_enough_tokens(setup), self.tokens_that_fit)  # a longer sample runs alone
 
     def recomputes(self, tokens: int) -> bool:
         return self._granularity == "full" or (self._granularity == "auto" and tokens > self.tokens_that_fit)
