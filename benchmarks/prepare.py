@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from benchmarks.processes import run_apart
+from benchmarks.tables import markdown
 
 CAPACITY = 2048
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -110,13 +112,10 @@ def measure(name: str, file: str, model: str) -> Result:
 
 def table(results: list[Result]) -> str:
     peer = {result["chats"]: result["seconds"] for result in results if result["contender"] == "trl"}
-    rows = [list(_COLUMNS), ["---", *["---:"] * (len(_COLUMNS) - 1)]]
-    for result in results:
-        cells = result | {"chats/s": result["chats"] / result["seconds"]}
-        if result["chats"] in peer:
-            cells["x TRL"] = peer[result["chats"]] / result["seconds"]
-        rows.append([format(cells[title], spec) if title in cells else "" for title, spec in _COLUMNS.items()])
-    return "\n".join("| " + " | ".join(row) + " |" for row in rows)
+    rows = [result | {"chats/s": result["chats"] / result["seconds"]} for result in results]
+    for row in rows:
+        row["x TRL"] = peer[row["chats"]] / row["seconds"] if row["chats"] in peer else None
+    return markdown(_COLUMNS, rows)
 
 
 def main() -> None:
@@ -149,17 +148,10 @@ def _run_apart(name: str, problems: list[dict[str, str]], chats: int, model: str
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "chats.jsonl")
         write_chats(problems, chats, file)
-        program = "import json, sys; from benchmarks.prepare import measure; print(json.dumps(measure(*sys.argv[1:])))"
-        process = subprocess.run(
-            [sys.executable, "-c", program, name, file, model],
-            cwd=Path(__file__).parent.parent,
-            env={**os.environ, "HF_DATASETS_CACHE": folder, "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"},
-            capture_output=True,
-            text=True,
-        )
-    if process.returncode:
-        sys.exit(f"{name} failed:\n{process.stderr[-3000:]}")
-    return {"contender": name, "chats": chats, **json.loads(process.stdout.splitlines()[-1])}
+        result = run_apart(measure, name, str(file), model)
+    if "error" in result:
+        sys.exit(f"{name} failed with {result['error']}")
+    return {"contender": name, "chats": chats, **result}
 
 
 def _chat(question: str, answer: str) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Race(NamedTuple):
     shape: str
     length: int
     peer_batch: int
-    """Chosen to fit in 80 GB without recomputing, or for a CPU's shape to be the peer's fastest."""
+    """Chosen to fit in 80 GB without recomputing."""
     group: int = 1
     prompt_share: float = 0.25
 
@@ -48,7 +48,6 @@ RACES = {
     "llama-3-8b": Race("llama-3-8b", 2048, 4),
     "qwen3.5-0.8b": Race("qwen3.5-0.8b", 2048, 2),
     "qwen3-moe-4b": Race("qwen3-moe-4b", 2048, 8),
-    "qwen3.5-100m": Race("qwen3.5-100m", 256, 1),
 }
 
 
