@@ -73,9 +73,11 @@ def _assign_to_ranks(units: Sequence[Unit], counts: Sequence[int], saving: float
 
     # Whole families cost least in all, but a large one may be better cut between the ranks.
     kinship = Kinship(units, saving)
-    even = kinship.tokens / len(counts)
-    best = min((balanced(kinship.families(wanted)) for wanted in (math.inf, even, even / 4)), key=busiest)
-    return best if busiest(best) < (1 - _WORTH_MOVING) * busiest(as_passed) else as_passed
+    even, cuts = kinship.tokens / len(counts), [kinship.families()]
+    if len(cuts[0]) < len(units):
+        cuts += [kinship.families(even), kinship.families(even / 4)]
+    load, best = min(((busiest(bins), bins) for bins in map(balanced, cuts)), key=lambda option: option[0])
+    return best if load < (1 - _WORTH_MOVING) * busiest(as_passed) else as_passed
 
 
 def _micro_batch_count(needed: int, most_families: int, mesh: DeviceMesh) -> int:

@@ -96,7 +96,7 @@ class DeviceMesh:
         return rank // math.prod(self.shape[index + 1 :]) % self.shape[index]
 
     def data_rank_of(self, rank: int) -> int:
-        return self.coordinate("dp", rank) * self.fsdp_world_size + self.coordinate("fsdp", rank)
+        return rank // (self.cp_world_size * self.tp_world_size) % self.data_world_size
 
     @property
     def data_rank(self) -> int:

@@ -1,15 +1,19 @@
 """Small Python values passed between the ranks of one job, errors included."""
 
 import builtins
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from twinkle_mcore.runtime import launcher
+
+_SIZE_BYTES, _SHORT_BYTES = 8, 248
 
 
 @dataclass(frozen=True)
@@ -33,9 +37,32 @@ class Failure:
 def gather_values[T](value: T, group: dist.ProcessGroup) -> list[T]:
     if group.size() == 1:
         return [value]
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
+    return [pickle.loads(payload) for payload in _gather_bytes(pickle.dumps(value), group)]
+
+
+def _gather_bytes(payload: bytes, group: dist.ProcessGroup) -> list[bytes]:
+    """A short payload travels with its size. `all_gather_object` takes two rounds, and tensors for each rank."""
+    rows = _gather_rows(len(payload).to_bytes(_SIZE_BYTES, "little") + payload, _SIZE_BYTES + _SHORT_BYTES, group)
+    sizes, rows = rows[:, :_SIZE_BYTES].copy().view("<i8").ravel().tolist(), rows[:, _SIZE_BYTES:]
+    if max(sizes) > _SHORT_BYTES:
+        rows = _gather_rows(payload, max(sizes), group)
+    return [row[:size].tobytes() for row, size in zip(rows, sizes, strict=True)]
+
+
+def _gather_rows(own: bytes, width: int, group: dist.ProcessGroup) -> np.ndarray:
+    """Each rank's bytes, cut or padded to `width`."""
+    sent = torch.frombuffer(bytearray(own[:width].ljust(width, b"\0")), dtype=torch.uint8)
+    rows = sent.new_empty(group.size() * width)
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # newer torch warns about the old name
+    gather(rows, sent, group=group)
+    return rows.numpy().reshape(-1, width)
+
+
+def _gather_reports(report: Any, group: dist.ProcessGroup) -> list[Any]:
+    """Most ranks say the same as others, which is unpickled once."""
+    if group.size() == 1:
+        return [report]
+    return list(map(functools.cache(pickle.loads), _gather_bytes(pickle.dumps(report), group)))
 
 
 def value_from[T](source: int, value: T, group: dist.ProcessGroup) -> T:
@@ -65,14 +92,14 @@ def together[T](action: str, group: dist.ProcessGroup, work: Callable[[], T]) ->
 def together_sharing[T, S](
     action: str, group: dist.ProcessGroup, work: Callable[[], T], summary: Callable[[T], S]
 ) -> tuple[T, list[S]]:
-    """Like `together`, and also returns every rank's summary of its own result."""
+    """Like `together`, and also returns every rank's summary of its own result. Equal ones may be one object."""
     try:
         result = work()
         shared = summary(result)
     except Exception as error:
-        gather_values((action, Failure.of(error), None), group)
+        _gather_reports((action, Failure.of(error), None), group)
         raise
-    reports: list[Any] = gather_values((action, None, shared), group)
+    reports = _gather_reports((action, None, shared), group)
     for rank, (other_action, failure, _) in enumerate(reports):
         if failure is not None:
             raise failure.exception()
