@@ -9,6 +9,7 @@ import torch.distributed as dist
 from twinkle_mcore.runtime import launcher
 
 _ATTEMPT = "twinkle_mcore/attempt"
+_LONGEST_PAUSE = 0.5
 
 
 def fresh_store(timeout: timedelta) -> dist.Store:
@@ -27,7 +28,12 @@ def _agree_on_attempt(store: dist.Store) -> str:
         for rank in range(1, launcher.world_size()):
             store.set(store.get(f"{own}/asks/{rank}").decode(), own)
         return own
+    asked, pause = None, 0.01
     while not store.check([own]):
-        store.set(f"{store.get(_ATTEMPT).decode()}/asks/{launcher.rank()}", own)
-        time.sleep(0.02)
+        if (attempt := store.get(_ATTEMPT).decode()) != asked:
+            store.set(f"{attempt}/asks/{launcher.rank()}", own)
+            asked, pause = attempt, 0.01
+        time.sleep(pause)
+        # All ranks wait here for the slowest to start, and one thread serves them.
+        pause = min(1.5 * pause, _LONGEST_PAUSE)
     return store.get(own).decode()

@@ -83,6 +83,7 @@ def announce_failure(error: BaseException) -> None:
     if _store is not None:
         with contextlib.suppress(RuntimeError):
             _store.compare_set(_FAILURE, "", f"rank {launcher.rank()} failed with {type(error).__name__}: {error}")
+            _store.compare_set(_ALARM, "", str(launcher.rank()))
             time.sleep(_GRACE_SECONDS)
 
 
@@ -91,21 +92,35 @@ def _watch(store: Any) -> None:
     with contextlib.suppress(RuntimeError):
         while not _stopping.wait(_POLL_SECONDS):
             if _progress.depth and time.monotonic() - _progress.last_seen > default_timeout():
-                store.set(_ALARM, "1")
-            if store.check([_FAILURE]):
-                _exit_with(" ".join(store.get(_FAILURE).decode().split()))
+                store.compare_set(_ALARM, "", str(launcher.rank()))
             if store.check([_ALARM]):
-                _report_and_exit(store)
+                _exit_with(_cause(store))
 
 
-def _report_and_exit(store: Any) -> None:
+def _cause(store: Any) -> str:
+    """Only the rank that raised the alarm reads every status, or the store's load would be the square of the ranks."""
+    if not store.check([_FAILURE]):
+        store.set(f"{_ALARM}/{launcher.rank()}", json.dumps(asdict(_own_status())))
+        judge = int(store.get(_ALARM))
+        if judge == launcher.rank():
+            verdict = name_stuck_ranks(_statuses(store))
+        else:
+            _wait_for(store, [_FAILURE], 3 * _ANSWER_SECONDS)
+            verdict = f"Rank {judge} said so, and then did not answer."
+        store.compare_set(_FAILURE, "", f"no progress for {default_timeout():g} s. {verdict}")
+    return " ".join(store.get(_FAILURE).decode().split())
+
+
+def _statuses(store: Any) -> list[RankStatus | None]:
     keys = [f"{_ALARM}/{rank}" for rank in range(launcher.world_size())]
-    store.set(keys[launcher.rank()], json.dumps(asdict(_own_status())))
-    deadline = time.monotonic() + _ANSWER_SECONDS
+    _wait_for(store, keys, _ANSWER_SECONDS)
+    return [RankStatus(**json.loads(store.get(key))) if store.check([key]) else None for key in keys]
+
+
+def _wait_for(store: Any, keys: list[str], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not store.check(keys):
-        time.sleep(0.1)
-    statuses = [RankStatus(**json.loads(store.get(key))) if store.check([key]) else None for key in keys]
-    _exit_with(f"no progress for {default_timeout():g} s. {name_stuck_ranks(statuses)}")
+        time.sleep(_POLL_SECONDS)
 
 
 def _exit_with(message: str) -> None:
