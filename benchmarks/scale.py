@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -41,7 +41,7 @@ from twinkle_mcore.engine.routing import Routing
 from twinkle_mcore.engine.samples import read_samples
 from twinkle_mcore.engine.units import Sharing
 from twinkle_mcore.model import MegatronModel, megatron
-from twinkle_mcore.runtime import groups
+from twinkle_mcore.runtime import groups, messages
 from twinkle_mcore.runtime.log import get_logger
 
 LLAMA3_70B = {
@@ -92,7 +92,8 @@ class Report:
     mesh: str = ""
     model_weights: int = 0
     seconds: dict[str, float] = field(default_factory=dict)  # of CPU time, for each phase of the set-up
-    resident_mib: float = 0.0  # the peak during the set-up, over the size before it
+    held_mib: float = 0.0  # resident after the set-up, over the size before it
+    peak_mib: float = 0.0
     groups_created: int = 0
     groups_joined: int = 0
     tiles_read: int = 0
@@ -147,7 +148,7 @@ def _simulated_rank(report: Report) -> Iterator[None]:
         yield
 
 
-def _set_up(case: Case, mesh: DeviceMesh, report: Report, stored: Callable[[Any], Shapes]) -> MegatronModel:
+def _set_up(case: Case, mesh: DeviceMesh, report: Report) -> MegatronModel:
     @contextlib.contextmanager
     def phase(name: str) -> Iterator[None]:
         start = time.process_time()
@@ -155,7 +156,8 @@ def _set_up(case: Case, mesh: DeviceMesh, report: Report, stored: Callable[[Any]
         report.seconds[name] = time.process_time() - start
 
     def open_weights(self: backbone.Backbone, folder: Path) -> Any:
-        return backbone.ModelWeights(_UnreadTensors(stored(self), report), self.architecture, self.shapes)
+        published = StoredLayout(self.architecture.family.stored, self.shapes).shapes(self.shapes)
+        return backbone.ModelWeights(_UnreadTensors(published, report), self.architecture, self.shapes)
 
     def count_masters(name: str) -> None:
         report.masters[name] = sum(piece.values.numel() for piece in model._slots.get(None).training_state().masters)
@@ -176,10 +178,6 @@ def _set_up(case: Case, mesh: DeviceMesh, report: Report, stored: Callable[[Any]
     return model
 
 
-def _published_shapes(built: backbone.Backbone) -> Shapes:
-    return StoredLayout(built.architecture.family.stored, built.shapes).shapes(built.shapes)
-
-
 def _whole_pipeline(case: Case) -> list[bytes]:
     """What the stages tell each other, from a model of one stage: a fake group only echoes a rank's own part."""
     told: list[bytes] = []
@@ -190,7 +188,7 @@ def _whole_pipeline(case: Case) -> list[bytes]:
 
     report = Report(1, 0)
     with _simulated_rank(report), patch.object(backbone.Backbone, "across_stages", record):
-        _set_up(case, DeviceMesh(), report, _published_shapes)
+        _set_up(case, DeviceMesh(), report)
     return told
 
 
@@ -201,18 +199,21 @@ def _plan_one_step(model: MegatronModel, report: Report) -> None:
 
     def summary(data_rank: int) -> bytes:
         random = np.random.default_rng(data_rank)
-        tokens = (random.integers(vocab_size, size=n + 1) for n in random.integers(*SAMPLE_TOKENS, SAMPLES_PER_DATA_RANK))
+        lengths = random.integers(*SAMPLE_TOKENS, SAMPLES_PER_DATA_RANK)
+        tokens = (random.integers(vocab_size, size=length + 1) for length in lengths)
         rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in tokens]
         samples = read_samples(rows, vocab_size, shifted=True, need_labels=True, ignore_index=-100)
-        return pickle.dumps(Summary.of(samples, 1, sharing))
+        return pickle.dumps(("step", None, Summary.of(samples, 1, sharing)))
 
     of_data_ranks = [summary(data_rank) for data_rank in range(mesh.data_world_size)]
     gathered = [of_data_ranks[mesh.data_rank_of(rank)] for rank in range(mesh.world_size)]
-    start = time.process_time()
-    summaries = by_data_rank([pickle.loads(payload) for payload in gathered], mesh)
-    plan = plan_call([summary.units for summary in summaries], mesh, Bounds(TOKEN_BUDGET))
-    Routing(plan, model._groups.host_data)
-    report.plan_seconds = time.process_time() - start
+    with patch.object(messages, "_gather_bytes", lambda *_: [bytes(memoryview(payload)) for payload in gathered]):
+        start = time.process_time()
+        _, summaries = messages.together_sharing("step", model._groups.host_world, tuple, len)
+        units = [summary.units for summary in by_data_rank(cast(list[Summary], summaries), mesh)]
+        plan = plan_call(units, mesh, Bounds(TOKEN_BUDGET))
+        Routing(plan, model._groups.host_data)
+        report.plan_seconds = time.process_time() - start
     report.planned_samples, report.summary_bytes = sum(plan.counts), sum(map(len, gathered))
 
 
@@ -221,8 +222,8 @@ def _one_rank(case: Case, world: int, rank: int, told: list[bytes]) -> Report:
     before, _ = resident_bytes()
     with _simulated_rank(report), patch.object(backbone.Backbone, "across_stages", lambda *_: next(answers)):
         mesh = DeviceMesh.from_sizes(world_size=world, dp_size=None, **case.sizes)
-        model = _set_up(case, mesh, report, _published_shapes)
-        report.resident_mib = (resident_bytes()[1] - before) / 2**20
+        model = _set_up(case, mesh, report)
+        report.held_mib, report.peak_mib = ((size - before) / 2**20 for size in resident_bytes())
         _plan_one_step(model, report)
     return report
 
@@ -248,7 +249,8 @@ def _line(name: str, report: Report) -> str:
     phases = ", ".join(f"{phase} {seconds:.3f}" for phase, seconds in report.seconds.items())
     return (
         f"{name}, rank {report.rank} of {report.world} ({report.mesh}): {report.setup_seconds:.2f} s ({phases}), "
-        f"{report.resident_mib:.1f} MiB, {report.groups_created} groups created and {report.groups_joined} joined, "
+        f"{report.held_mib:.1f} MiB (peak {report.peak_mib:.1f}), "
+        f"{report.groups_created} groups created and {report.groups_joined} joined, "
         f"{report.tiles_read} tiles; planning {report.planned_samples} samples from "
         f"{report.summary_bytes / 2**20:.1f} MiB takes {1000 * report.plan_seconds:.0f} ms"
     )
