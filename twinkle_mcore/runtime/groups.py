@@ -89,6 +89,7 @@ def _group(rows: np.ndarray, backend: str, purpose: str = "", alone: bool = Fals
     """
     key = rows.tobytes(), len(rows), backend, purpose
     if key not in _made:
+        group: object
         if alone:
             (own,) = rows[(rows == launcher.rank()).any(axis=1)].tolist() or [[launcher.rank()]]
             group = dist.new_group(own, _backend_timeout(), backend, use_local_synchronization=True)
