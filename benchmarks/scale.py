@@ -35,7 +35,6 @@ from twinkle_mcore.bridge.sources import StoredTensors
 from twinkle_mcore.bridge.stored_names import StoredLayout
 from twinkle_mcore.bridge.tiles import Shapes, Tile
 from twinkle_mcore.engine.call import Summary, by_data_rank
-from twinkle_mcore.engine.memory import policy
 from twinkle_mcore.engine.planner import Bounds, plan_call
 from twinkle_mcore.engine.routing import Routing
 from twinkle_mcore.engine.samples import read_samples
@@ -141,7 +140,6 @@ def _simulated_rank(report: Report) -> Iterator[None]:
         patch.object(groups, "total_memory", lambda _: 80 * 2**30),
         patch.object(groups, "join_job", lambda _: None),
         patch.dict(groups._BACKENDS, meta="nccl"),
-        patch.dict(policy._ENOUGH_TOKENS, meta=TOKEN_BUDGET),
     ):
         backbone.point_megatron_at(_META)
         dist.init_process_group("fake", store=dist.HashStore(), rank=report.rank, world_size=report.world)
