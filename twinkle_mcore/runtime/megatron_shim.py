@@ -56,7 +56,7 @@ def _compiling_on_first_call() -> Iterator[None]:
         compiled = functools.cache(lambda: real(function, **options))
         return functools.wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
 
-    torch.compile = deferred
+    torch.compile = deferred  # type: ignore[assignment]
     try:
         yield
     finally:
