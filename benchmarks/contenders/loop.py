@@ -29,6 +29,7 @@ from benchmarks.workload import (
 )
 from twinkle_kernels.bench import liger
 from twinkle_mcore.data_format import IGNORE_INDEX
+from twinkle_mcore.runtime.device import keep_freed_host_memory
 
 
 def tuned_peer(workload: Workload, *, with_liger: bool = False) -> Result:
@@ -61,6 +62,8 @@ class _Loop:
 
         if DEVICE.type == "cuda":
             torch.cuda.set_device(DEVICE)
+        else:
+            keep_freed_host_memory()  # our own setting of the allocator, which speeds the peer up too
         if workload.ranks > 1:
             dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
         self._workload, self._with_liger = workload, with_liger
