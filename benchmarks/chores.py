@@ -45,7 +45,9 @@ def trl_first_step(model: str, chats: str) -> dict[str, Any]:
     from trl import SFTConfig, SFTTrainer
 
     from benchmarks.workload import DEVICE, DTYPE
+    from twinkle_mcore.runtime.device import keep_freed_host_memory
 
+    keep_freed_host_memory()
     with tempfile.TemporaryDirectory() as folder:
         config = SFTConfig(
             folder,
@@ -65,12 +67,12 @@ def trl_first_step(model: str, chats: str) -> dict[str, Any]:
 
 def load_or_save(library: str, model: str, saves: bool) -> dict[str, Any]:
     """After the imports. Loading ends once every weight has been read, and saving once all is on the disk."""
-    from transformers import AutoModelForCausalLM
+    from transformers import Qwen3ForCausalLM  # by name, as the Auto class would import it while the clock runs
 
     from benchmarks.workload import DEVICE, DTYPE, now
 
     if library == "transformers":
-        load = lambda: AutoModelForCausalLM.from_pretrained(model, dtype=DTYPE, device_map=DEVICE)  # noqa: E731
+        load = lambda: Qwen3ForCausalLM.from_pretrained(model, dtype=DTYPE, device_map=DEVICE)  # noqa: E731
     else:
         from twinkle_mcore.model import MegatronModel
 

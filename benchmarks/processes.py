@@ -8,29 +8,34 @@ import resource
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 
-def run_apart(
-    function: Callable[..., dict[str, Any]], *arguments: Any, ranks: int = 1, env: Mapping[str, str] | None = None
-) -> dict[str, Any]:
+def run_apart(function: Callable[..., dict[str, Any]], *arguments: Any, ranks: int = 1) -> dict[str, Any]:
     """The first rank's result, or an `error`. Arguments and results travel as JSON."""
     spec = sys.modules[function.__module__].__spec__
     assert spec is not None
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    # With more GPUs in sight, TRL would use them all and multiply its batch.
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks)))).split(",")[:ranks]
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(gpus), "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+    if ranks > 1:  # torchrun would give each one thread
+        import torch
+
+        env["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // ranks))
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call.json").write_text(json.dumps([spec.name, function.__name__, arguments]))
         process = subprocess.run(
             [sys.executable, *(launcher if ranks > 1 else []), "-m", __name__, folder],
             cwd=Path(__file__).parent.parent,
-            env={**os.environ, "HF_DATASETS_CACHE": folder, "HF_DATASETS_DISABLE_PROGRESS_BARS": "1", **(env or {})},
+            env={**env, "HF_DATASETS_CACHE": folder},
             capture_output=True,
             text=True,
         )
-        if (answer := Path(folder, "result.json")).exists():
-            return json.loads(answer.read_text())
+        if process.returncode == 0:
+            return json.loads(Path(folder, "result.json").read_text())
     print(process.stderr[-3000:], file=sys.stderr)
     errors = re.findall(r"\b\w*Error: .+", process.stderr)
     return {"error": f"exit status {process.returncode}" + (f", {errors[0 if ranks > 1 else -1]}" if errors else "")}

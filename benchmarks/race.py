@@ -16,7 +16,7 @@ from benchmarks.contenders import CONTENDERS, OURS, PEERS
 from benchmarks.runner import machine, positive, run_contenders
 from benchmarks.shapes import SHAPES, random_group, save_random_model
 from benchmarks.tables import markdown
-from benchmarks.workload import DEVICE, Result, Workload
+from benchmarks.workload import DEVICE, HAS_LIGER, Result, Workload
 
 SAMPLES_PER_RANK, WARM_UP = 8, 2
 _COLUMNS = {
@@ -57,7 +57,7 @@ def default_contenders() -> list[str]:
         return [OURS, "tuned-peer"]
     optional = {"kit-transformers": ["twinkle"], "kit-megatron": ["twinkle", "mcore_bridge", "transformer_engine"]}
     installed = [name for name, needs in optional.items() if all(map(importlib.util.find_spec, needs))]
-    return [OURS, "liger-peer" if importlib.util.find_spec("liger_kernel") else "tuned-peer", *installed]
+    return [OURS, "liger-peer" if HAS_LIGER else "tuned-peer", *installed]
 
 
 def parse_arguments() -> argparse.Namespace:

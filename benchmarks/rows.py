@@ -17,14 +17,14 @@ from benchmarks.gsm8k import TRAIN, Gsm8k
 from benchmarks.processes import run_apart
 from benchmarks.runner import run_contenders
 from benchmarks.shapes import SHAPES, random_samples, save_random_model
-from benchmarks.workload import DEVICE, SMALL_MODEL, Result, Sample, Workload
+from benchmarks.workload import DEVICE, HAS_LIGER, SMALL_MODEL, Result, Sample, Workload
 from twinkle_kernels.bench.sizes import SIZES
 from twinkle_mcore.runtime.hub import resolve_model
 
 type Results = Iterator[tuple[str, Result]]
 type Wanted = Callable[[str], bool]
 
-_TRAINERS = (OURS, "tuned-peer", "compiled-peer", *(["liger-peer"] if DEVICE.type == "cuda" else []), "trl-defaults")
+_TRAINERS = (OURS, "tuned-peer", "compiled-peer", *(["liger-peer"] if HAS_LIGER else []), "trl-defaults")
 
 
 class Materials:
@@ -114,7 +114,10 @@ def _training(
     title: str, build: Callable[..., Workload], names: tuple[str, ...] = _TRAINERS, target: float = 1.5
 ) -> Row:
     def run(name: str, given: Materials, wanted: Wanted) -> Results:
-        return run_contenders(build(name, given), list(filter(wanted, (*names, "matmul-limit"))))
+        workload = build(name, given)
+        if DEVICE.type == "cuda" and workload.ranks > torch.cuda.device_count():
+            return iter(())
+        return run_contenders(workload, list(filter(wanted, (*names, "matmul-limit"))))
 
     return Row(title, target, run)
 

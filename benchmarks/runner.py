@@ -1,7 +1,6 @@
 """Run the contenders of one workload, one after another and each in a process of its own."""
 
 import argparse
-import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -15,7 +14,6 @@ from benchmarks.workload import DEVICE, DTYPE, Result, Workload
 from twinkle_kernels.bench.machine import hardware, versions
 
 _PACKAGES = ("torch", "transformers", "peft", "trl", "liger-kernel", "twinkle-kit", "megatron-core", "twinkle-mcore")
-_TRY_EACH_SIZE = ("tuned-peer", "liger-peer")
 
 
 def positive(text: str) -> int:
@@ -29,24 +27,20 @@ def machine() -> dict[str, Any]:
 
 
 def run_contenders(workload: Workload, names: Sequence[str]) -> Iterator[tuple[str, Result]]:
-    """A tuned peer tries each size of micro-batch, and its fastest is also that of the peers after it."""
+    """The first peer that takes a size of micro-batch tries each, and its fastest is that of the peers after it."""
     for name in names:
         print(f"Running {name} on {workload.name} ...", file=sys.stderr, flush=True)
-        sizes = workload.peer_tokens if name in _TRY_EACH_SIZE else workload.peer_tokens[:1]
-        tries = {size: _run(name, replace(workload, peer_tokens=(size,))) for size in sizes}
+        sizes = workload.peer_tokens if name.endswith("-peer") else workload.peer_tokens[:1]
+        ranks = 1 if name == "matmul-limit" else workload.ranks
+        tries = {
+            size: run_apart(contend, name, asdict(replace(workload, peer_tokens=(size,))), ranks=ranks)
+            for size in sizes
+        }
         best = max(tries, key=lambda size: tries[size].get("tokens_per_second", 0))
-        if len(tries) > 1:
-            workload = replace(workload, peer_tokens=(best, *(size for size in sizes if size != best)))
+        if len(tries) > 1 and "error" not in tries[best]:
+            workload = replace(workload, peer_tokens=(best,))
             tries[best]["tried"] = {size: result.get("tokens_per_second") for size, result in tries.items()}
         yield name, tries[best]
-
-
-def _run(name: str, workload: Workload) -> Result:
-    ranks = 1 if name == "matmul-limit" else workload.ranks
-    # With more GPUs in sight, TRL would use them all and multiply its batch.
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(ranks)))).split(",")[:ranks]
-    env = {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks))}
-    return run_apart(contend, name, asdict(workload), ranks=ranks, env=env)
 
 
 def contend(name: str, workload: Mapping[str, Any]) -> Result:

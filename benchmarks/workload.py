@@ -4,6 +4,7 @@ import math
 import os
 import time
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK = int(os.environ.get("LOCAL_RANK", 0))
 DEVICE = torch.device("cuda", RANK) if torch.cuda.is_available() else torch.device("cpu")
 DTYPE = compute_dtype("auto", DEVICE)  # Emulated bf16 would slow the peers far more than us.
+HAS_LIGER = DEVICE.type == "cuda" and find_spec("liger_kernel") is not None
 LORA_RANK, LORA_ALPHA, LEARNING_RATE, WEIGHT_DECAY, DPO_BETA = 8, 32, 1e-4, 0.01, 0.1
 
 type Sample = dict[str, Any]
@@ -83,6 +85,10 @@ def now() -> float:
     return time.perf_counter()
 
 
+def peak_mib() -> float:
+    return (torch.cuda.max_memory_allocated(DEVICE) if DEVICE.type == "cuda" else peak_resident_bytes()) / 2**20
+
+
 class Meter:
     """A contender reports to this after each optimizer step."""
 
@@ -101,10 +107,9 @@ class Meter:
         workload = self._workload
         if len(self._times) != len(workload.steps):
             raise RuntimeError(f"The contender took {len(self._times)} of {len(workload.steps)} steps.")
-        peak = torch.cuda.max_memory_allocated(DEVICE) if DEVICE.type == "cuda" else peak_resident_bytes()
         return {
             "tokens_per_second": workload.timed_tokens / (self._times[-1] - self._times[workload.warm_up - 1]),
-            "peak_mib": peak / 2**20,
+            "peak_mib": peak_mib(),
             "first_loss": float(self._losses[0]),
             "last_loss": float(self._losses[-1]),
         }

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.contenders.models import lora_config, micro_batches
-from benchmarks.processes import peak_resident_bytes
-from benchmarks.workload import DPO_BETA, DTYPE, LEARNING_RATE, Meter, Result, Workload, share_of
+from benchmarks.workload import DPO_BETA, DTYPE, LEARNING_RATE, Meter, Result, Workload, peak_mib, share_of
 
 
 def twinkle_mcore(workload: Workload, *, cuda_graphs: bool = False) -> Result:
@@ -54,7 +53,7 @@ def command_line(workload: Workload) -> Result:
         main(list(map(str, command)))
         before, *timed = map(json.loads, (run / "metrics.jsonl").read_text().splitlines()[workload.warm_up - 1 :])
     rate = sum(row["tokens"] for row in timed) / (timed[-1]["time"] - before["time"])
-    return {"tokens_per_second": rate, "peak_mib": peak_resident_bytes() / 2**20}
+    return {"tokens_per_second": rate, "peak_mib": peak_mib()}
 
 
 def twinkle_kit(workload: Workload, *, megatron: bool) -> Result:

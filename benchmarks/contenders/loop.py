@@ -43,17 +43,16 @@ def compiled_peer(workload: Workload) -> Result:
     loop = _Loop(workload, with_liger=False)
     for layer in loop.model.get_decoder().layers:
         layer.compile(dynamic=True)
-    # As it was loaded, in case the steps are needed again. A whole model's copy would count as memory.
-    initial = [weight.detach().clone() for weight in loop.weights] if workload.task != "full" else []
     graphs_after_step: list[int] = []
     result = loop.train(lambda: graphs_after_step.append(counters["stats"]["unique_graphs"]))
-    if graphs_after_step[-1] == graphs_after_step[workload.warm_up - 1]:
+    late_graphs = torch.tensor(graphs_after_step[-1] - graphs_after_step[workload.warm_up - 1], device=DEVICE)
+    if workload.ranks > 1:
+        dist.all_reduce(late_graphs)
+    if not late_graphs:
         return result
-    # A new length needed a new graph while the clock ran. Now that all exist, train again.
-    for weight, values in zip(loop.weights, initial, strict=False):
-        weight.data.copy_(values)
+    # A new length needed a new graph while the clock ran. Now that all exist, time the same steps again.
     with torch.compiler.set_stance("fail_on_recompile"):
-        return loop.train()
+        return result | {"tokens_per_second": loop.train()["tokens_per_second"]}
 
 
 class _Loop:

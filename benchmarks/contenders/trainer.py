@@ -19,6 +19,7 @@ from benchmarks.workload import (
     count_labels,
 )
 from twinkle_mcore.data_format import IGNORE_INDEX
+from twinkle_mcore.runtime.device import keep_freed_host_memory
 
 
 def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
@@ -27,6 +28,8 @@ def trl_trainer(workload: Workload, *, tuned: bool) -> Result:
     from transformers import TrainerCallback
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+    if tuned:
+        keep_freed_host_memory()
     meter = Meter(workload)
 
     class ReportSteps(TrainerCallback):

@@ -1,8 +1,11 @@
 """Keep Python's cycle collector out of the way."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
+
+_freeze_once = functools.cache(gc.freeze)  # a second time, it would keep an earlier command's garbage for good
 
 
 @contextlib.contextmanager
@@ -21,5 +24,4 @@ def lasting_imports() -> Iterator[None]:
     """For a command's heavy imports, whose objects would otherwise be searched again by every full collection."""
     with collection_paused():
         yield
-        if not gc.get_freeze_count():
-            gc.freeze()
+        _freeze_once()
