@@ -42,7 +42,10 @@ def compiled_peer(workload: Workload) -> Result:
     torch._dynamo.config.recompile_limit = 64
     loop = _Loop(workload, with_liger=False)
     for layer in loop.model.get_decoder().layers:
-        layer.compile(dynamic=True)
+        # PEFT changes the class of adapted experts in every pass, which would compile their layer anew each time.
+        parts = [part for name, part in layer.named_children() if name != "mlp"] if workload.has_experts else [layer]
+        for part in parts:
+            part.compile(dynamic=True)
     graphs_after_step: list[int] = []
     result = loop.train(lambda: graphs_after_step.append(counters["stats"]["unique_graphs"]))
     late_graphs = torch.tensor(graphs_after_step[-1] - graphs_after_step[workload.warm_up - 1], device=DEVICE)
