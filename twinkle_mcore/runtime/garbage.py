@@ -1,11 +1,17 @@
 """Keep Python's cycle collector out of the way."""
 
+import atexit
 import contextlib
 import functools
 import gc
 from collections.abc import Iterator
 
-_freeze_once = functools.cache(gc.freeze)  # a second time, it would keep an earlier command's garbage for good
+
+@functools.cache
+def _freeze_once() -> None:
+    """A second time, it would keep an earlier command's garbage for good."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or native libraries would report the frozen objects as leaks
 
 
 @contextlib.contextmanager
