@@ -28,4 +28,4 @@ def test_both_contenders_do_the_same_work(tmp_path, monkeypatch):
     assert len(ours) == 30 and [(ids, [*places, len(ids) - 1]) for ids, places in ours] == theirs
     result = {"contender": prepare.OURS, "chats": 30, **prepare.measure(prepare.OURS, str(file), model)}
     assert result["tokens"] == sum(len(ids) for ids, _ in ours)
-    assert " 3.00 |" in prepare.table([result | {"contender": "trl", "seconds": 3 * result["seconds"]}, result])
+    assert "|  3.00 |" in prepare.table([result | {"contender": "trl", "seconds": 3 * result["seconds"]}, result])
